@@ -33,6 +33,7 @@ class Plan:
     logprobs: int | None = None
     is_warm_up: bool = False  # the one token that it has to ask for is thrown away
     fills_context: bool = False  # its token limit is the context's, and not the client's
+    is_capped: bool = False  # its token limit has been lowered to the upstream's greatest
     usage_by_choice: bool = False
     conversation: Conversation | None = None  # that `messages` was made from
     reasoning_keys: tuple[str, ...] = ()
@@ -44,6 +45,8 @@ class Plan:
         """
         if complaint.is_overflow:
             return self._with_room(complaint)
+        if (most := complaint.most_output) and most < self.body.get("max_tokens", 0):
+            return None if self.is_capped else self._capped(most)
         if objections.to_stream_options(complaint) and "stream_options" in self.body:
             return replace(self, body=_without(self.body, "stream_options"))
         if objections.to_streaming(complaint) and self.body["stream"]:
@@ -56,8 +59,13 @@ class Plan:
                     return replace(self, body=body, conversation=plainer)
         return None
 
+    def _capped(self, most: int) -> Self:
+        """If that is the whole context, the next refusal says how much the prompt takes of it."""
+        body = self.body | {"max_tokens": most}
+        return replace(self, body=body, is_capped=True, fills_context=False)
+
     def _with_room(self, complaint: Complaint) -> Self | None:
-        """vLLM and SGLang refuse a prompt that fits, if `max_tokens` more would not."""
+        """vLLM, SGLang and TGI refuse a prompt that fits, if `max_tokens` more would not."""
         prompt, limit, asked = complaint.prompt_tokens, complaint.limit, self.body.get("max_tokens")
         if not (prompt and limit and asked) or not prompt < limit <= prompt + asked:
             return None

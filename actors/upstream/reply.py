@@ -27,6 +27,7 @@ class UpstreamReply:
         self.readers: Sequence[ChoiceReader] = [plan.reader(i) for i in range(plan.choices)]
         self._reasons: dict[int, tuple[FinishReason, str | None]] = {}
         self._counts: list[Counts] = []
+        self._pieces_counted = 0  # of output, when the last of those came
 
     @property
     def repairs(self) -> list[str]:
@@ -37,11 +38,12 @@ class UpstreamReply:
             self.ended = self.heard_done = True
             return []
         chunk = read_chunk(frame)
-        if chunk.usage and (chunk.usage.prompt_tokens or chunk.usage.completion_tokens):
-            self._counts = [*(self._counts if self._plan.usage_by_choice else ()), chunk.usage]
         events: list[Event] = []
         for position, choice in enumerate(chunk.choices or ()):
             events += self._read(position if choice.index is None else choice.index, choice)
+        if chunk.usage and (chunk.usage.prompt_tokens or chunk.usage.completion_tokens):
+            self._counts = [*(self._counts if self._plan.usage_by_choice else ()), chunk.usage]
+            self._pieces_counted = self._pieces()
         # If it has finished too, its counts are about to come. Otherwise hanging up stops it.
         if len(self._reasons) < len(self.readers) and all(r.finished for r in self.readers):
             self.ended = True
@@ -66,7 +68,8 @@ class UpstreamReply:
             estimated = False
         else:
             prompt, cached, estimated = plan.prompt_tokens, 0, plan.estimated
-        if is_whole and all(each.completion_tokens is not None for each in counts):
+        is_final = is_whole and self._pieces_counted == self._pieces()
+        if is_final and all(each.completion_tokens is not None for each in counts):
             output = sum(each.completion_tokens or 0 for each in counts)
             reasoning = sum(each.reasoning for each in counts)
         else:
@@ -76,6 +79,9 @@ class UpstreamReply:
             reasoning = sum(measure("".join(reader.reasoning)) for reader in self.readers)
         output = 0 if plan.is_warm_up else output
         return Usage(prompt, cached, output, min(reasoning, output), estimated)
+
+    def _pieces(self) -> int:
+        return sum(len(reader.output) for reader in self.readers)
 
     def _read(self, index: int, choice: Choice) -> list[Event]:
         if not 0 <= index < len(self.readers):

@@ -25,23 +25,33 @@ _STATUS_OF_NAME = {
     "unavailable_error": 503,
     "invalid_request_error": 400,
     "context_length_exceeded": 400,
+    "overloaded": 429,  # these two are TGI's
+    "validation": 400,
 }
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|prompt is too long|maximum context length"
     r"|(?:exceeds?|longer than|larger than)\b.{0,40}\b(?:context|model length|allowed length)"
-    r"|context (?:size|length|window|limit) (?:has been |was |is )?exceeded",
+    r"|context (?:size|length|window|limit) (?:has been |was |is )?exceeded"
+    r"|`inputs` (?:tokens \+ `max_new_tokens` must be|must have less than)",
     re.IGNORECASE,
 )
 _DIGIT_GROUPING = re.compile(r"(?<=\d)[,_\u00a0\u2009\u202f](?=\d{3}(?!\d))")
 _LIMIT = re.compile(
     r"(?:context (?:length|size|window)|model length|allowed length)(?: is| of)?(?: only)? "
     r"\(?(\d+)\b(?!\.\d)|> (\d+) maximum"
+    r"|(?:\+ `max_new_tokens` must be <=|`inputs` must have less than) (\d+)"
 )
 _PROMPT = re.compile(
     r"(\d+) (?:input tokens|(?:tokens )?(?:in|from) (?:the|your) (?:input )?(?:messages|prompt))"
-    r"|(?:too long: |resulted in |(?:request|input|prompt)(?: length)? \((?:length )?)"
+    r"|(?:too long: |resulted in |given: |(?:request|input|prompt)(?: length)? \((?:length )?)"
     r"(\d+)\b(?!\.\d)",
     re.IGNORECASE,
+)
+# These refuse `max_tokens` by itself, whatever the prompt: vLLM, SGLang and OpenAI, and TGI.
+_MOST_OUTPUT = re.compile(
+    r"cannot be greater than max_model_len=(?:max_total_tokens=)?(\d+)"
+    r"|supports at most (\d+) completion tokens"
+    r"|(?<!\+ )`max_new_tokens` must be <= (\d+)"
 )
 
 
@@ -74,6 +84,7 @@ class Complaint(Exception):
         )
         self.limit = _number(_LIMIT, message)
         self.prompt_tokens = _number(_PROMPT, message)
+        self.most_output = _number(_MOST_OUTPUT, message)
 
     def as_error(self, prompt_tokens: int, context_length: int) -> ApiError:
         """The two numbers are our own, for an overflow whose message has none."""
@@ -109,8 +120,9 @@ def complaint_of(body: bytes, status: int | None = None, retry_after: str = "") 
     fields: Any = {}
     with suppress(ValueError, RecursionError):
         fields = json.loads(text)
-    while isinstance(fields, dict) and fields.get("error"):
-        fields = fields["error"]
+    while isinstance(fields, dict) and (inner := fields.get("error")):
+        is_flat = not isinstance(inner, dict)
+        fields = {"message": inner, "type": fields.get("error_type")} if is_flat else inner
     if not isinstance(fields, dict):
         fields = {"message": fields}
     code, kind = fields.get("code"), fields.get("type")
@@ -134,4 +146,4 @@ def quoted(text: str) -> str:
 
 def _number(pattern: re.Pattern[str], message: str) -> int | None:
     found = pattern.search(_DIGIT_GROUPING.sub("", message))
-    return int((found[1] or found[2])[:12]) if found else None
+    return int(next(filter(None, found.groups()))[:12]) if found else None

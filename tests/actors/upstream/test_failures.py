@@ -156,6 +156,33 @@ async def test_a_limit_that_the_context_has_no_room_for_is_dropped():
     assert [body.get("max_tokens") for body in upstream.bodies] == [4000, None, 4000, 3998]
 
 
+async def test_a_limit_beyond_a_context_that_was_not_listed_is_lowered_until_it_fits():
+    def vllm(body):
+        asked = body.get("max_tokens", 0)
+        if asked > 512:
+            return refusal(f"max_tokens={asked} cannot be greater than max_model_len=512.")
+        if asked + 97 > 512:
+            return refusal("The maximum context length is 512 tokens. You sent 97 input tokens.")
+        return [said("a"), *ending("length")] if "messages" in body else [raw("a", "length")]
+
+    upstream = MockUpstream(vllm)
+    async with mocked_gateway(upstream) as gateway:
+        assert (await gateway.whole(MESSAGES))["stop_reason"] == "model_context_window_exceeded"
+        await gateway.whole(COMPLETIONS)
+    assert [body.get("max_tokens") for body in upstream.bodies] == [4000, 512, None, 4000, 512, 414]
+
+
+async def test_a_limit_on_output_is_met_once():
+    def bargain(body):
+        return refusal(f"It supports at most {body['max_tokens'] - 1} completion tokens.")
+
+    upstream = MockUpstream(bargain, [said("a"), *ending("length")], bargain)
+    async with mocked_gateway(upstream) as gateway:
+        assert (await gateway.whole(MESSAGES))["stop_reason"] == "max_tokens"
+        assert "at most 3998" in (await gateway.post(MESSAGES)).json()["error"]["message"]
+    assert [body["max_tokens"] for body in upstream.bodies] == [4000, 3999, 4000, 3999]
+
+
 async def test_a_history_that_the_upstream_cannot_show_is_made_plainer():
     def strict(body):
         if any(message["role"] == "system" for message in body["messages"][1:]):

@@ -116,6 +116,19 @@ def test_a_count_that_is_missing_or_out_of_range_is_absent(wrong):
     assert counted(others) == (9, 0, 7, 0, False)
 
 
+@pytest.mark.parametrize(
+    "later", [said("5678"), delta(reasoning="5678"), called(0, "x", "rd", "{}")]
+)
+def test_a_count_of_output_holds_only_if_no_output_follows_it(later):
+    def counted(*chunks):
+        found = read(*map(event_bytes, [*chunks, delta("stop"), DONE]))[1]
+        return found.prompt_tokens, found.cached_tokens, found.completion_tokens, found.estimated
+
+    early = usage(9, 1, 4) | said("1234")
+    assert counted(early, later) == (9, 4, 2, True)
+    assert counted(early, usage(9, 7, 4) | later) == (9, 4, 7, False)
+
+
 @pytest.mark.parametrize("arguments", ["{'a': 1}", "[1]", "ls -l"])
 def test_a_call_that_never_looked_like_one_comes_back_as_text(arguments):
     result = parsed(called(0, "x", "read", arguments))

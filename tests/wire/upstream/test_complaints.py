@@ -27,10 +27,29 @@ def error_for(message, status=400, **fields):
         "Requested token count exceeds the model's maximum context length of 512 tokens. You "
         "requested a total of 1000 tokens: 900 tokens from the input messages and 100 tokens for "
         "the completion.",
+        "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 512. Given: 900 "
+        "`inputs` tokens and 100 `max_new_tokens`",
+        "Input validation error: `inputs` must have less than 512 tokens. Given: 900",
     ],
 )
 def test_each_engines_overflow_is_read_with_its_numbers(message):
     assert error_for(message).message == "prompt is too long: 900 tokens > 512 maximum"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "max_tokens=9000 cannot be greater than max_model_len=max_total_tokens=512. Please request "
+        "fewer output tokens. (parameter=max_tokens, value=9000)",
+        "max_completion_tokens=9000cannot be greater than max_model_len=512.",
+        "max_completion_tokens is too large: 9000.This model supports at most 512 completion "
+        "tokens.",
+        "Input validation error: `max_new_tokens` must be <= 512. Given: 9000",
+    ],
+)
+def test_a_limit_on_output_is_read_and_is_no_overflow(message):
+    complaint = complaint_of(json.dumps({"error": message}).encode(), 400)
+    assert (complaint.most_output, complaint.is_overflow) == (512, False)
 
 
 @pytest.mark.parametrize("mark", [",", "_", "\u202f"])
@@ -71,6 +90,8 @@ def test_not_all_talk_of_a_context_is_an_overflow(message, status):
         ('{"object":"error","message":"No.","code":400}', 400),
         ('{"error":{"type":"error","error":{"type":"overloaded_error","message":"No."}}}', 503),
         ('{"error":{"message":"No.","code":"rate_limit_exceeded"}}', 429),
+        ('{"error":"No.","error_type":"validation"}', 400),
+        ('{"error":"No.","error_type":"overloaded"}', 429),
         ('{"detail":"No."}', 500),
         ("No.", 500),
     ],
