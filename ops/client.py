@@ -31,6 +31,7 @@ ApiKey = Annotated[
 ]
 
 _POLL_SECONDS = 0.1
+_PATIENCE_SECONDS = 600.0  # with a server that is not ours, and says that it is not ready
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
 
 
@@ -89,10 +90,7 @@ class Model:
 def find_server(url: str | None, api_key: str | None, model: str | None = None) -> Server:
     """The running server, once it has loaded its model, which must be `model` if one is named."""
     server = locate(url, api_key)
-    if reason := _why_unready(server):
-        print(f"tercet: waiting for {server.url}, which says {reason!r}", file=sys.stderr)
-        while _why_unready(server):
-            time.sleep(_POLL_SECONDS)
+    _wait_until_ready(server)
     served = served_model(server).name  # also tries the key, which /health does not
     if model not in (None, served):
         raise NoServer(f"The server at {server.url} serves {served!r}, not {model!r}.")
@@ -167,6 +165,20 @@ def _root_of(url: str) -> str:
     if parsed.userinfo:
         raise StartupError("--url: leave the name and password out, and pass --api-key.")
     return str(parsed).rstrip("/").removesuffix("/v1")
+
+
+def _wait_until_ready(server: Server) -> None:
+    if reason := _why_unready(server):
+        print(f"tercet: waiting for {server.url}, which says {reason!r}", file=sys.stderr)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while reason:
+        if time.monotonic() >= deadline:
+            raise StartupError(
+                f"After {_PATIENCE_SECONDS / 60:g} minutes the server at {server.url} still says "
+                f"{reason!r}; see its log, and try again when it is ready."
+            )
+        time.sleep(_POLL_SECONDS)
+        reason = _why_unready(server)
 
 
 def _why_unready(server: Server) -> str | None:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic_core import ErrorDetails
 
 from wire.errors import InvalidRequest
+from wire.limits import MAX_MESSAGES, MAX_TOOLS, check_count
 from wire.request import Json
 
 
@@ -28,13 +29,22 @@ def _without_nulls(data: Any) -> Any:
 
 
 BodyT = TypeVar("BodyT", bound=Body)
+_K = TypeVar("_K")
 _T = TypeVar("_T")
 # Only one fault is reported, and a list of a million would otherwise be described in full.
 Items = Annotated[list[_T], Field(fail_fast=True)]
+Entries = Annotated[dict[_K, _T], Field(fail_fast=True)]
 _Path = tuple[int | str, ...]
 
 _PROBLEMS_READ = 16
 _EXPECTED = "Input should be "
+
+
+def check_lengths(body: Json, messages_field: str) -> None:
+    """Before `validate`, which would go through all of a list that is then refused."""
+    for field, most in ((messages_field, MAX_MESSAGES), ("tools", MAX_TOOLS)):
+        if isinstance(items := body.get(field), list):
+            check_count(items, most, field)
 
 
 def validate(model: type[BodyT], body: Json) -> BodyT:

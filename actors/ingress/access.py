@@ -24,7 +24,7 @@ class Keys:
     """With no keys, anyone may call, and all callers are one owner."""
 
     def __init__(self, by_owner: Mapping[str, str] | None = None) -> None:
-        self._by_owner = {owner: key.encode() for owner, key in (by_owner or {}).items()}
+        self._by_owner = {owner: _digest(key.encode()) for owner, key in (by_owner or {}).items()}
 
     @classmethod
     def of(cls, unnamed: str | None, named: Mapping[str, str]) -> Self:
@@ -41,14 +41,18 @@ class Keys:
             return ""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         # Claude Code may send both, and only one of them need be ours.
-        for offered in (
-            token.strip() if scheme.lower() == "bearer" else "",
-            headers.get("x-api-key"),
-        ):
-            for owner, key in self._by_owner.items():
-                if offered and hmac.compare_digest(offered.encode("latin-1"), key):
-                    return owner
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        for offered in filter(None, (bearer, headers.get("x-api-key"))):
+            digest = _digest(offered.encode("latin-1"))
+            known = self._by_owner.items()
+            if owners := [owner for owner, key in known if hmac.compare_digest(digest, key)]:
+                return owners[0]
         raise Unauthorized("The API key is missing or wrong. Send it as Bearer or as x-api-key.")
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are all as long, so the time of a comparison doesn't tell a key's length either."""
+    return hashlib.sha256(key).digest()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,17 +1,20 @@
 """The Quart application: the guards that every request passes, and then the routes."""
 
 import re
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from importlib.metadata import version
+from typing import cast
 
 import trio
-from quart import Response
+from quart import Request, Response
 from quart_trio import QuartTrio
 
 from actors.ingress import workarounds
 from actors.ingress.access import Access
 from actors.ingress.connection import Connection, HttpRequest
 from actors.ingress.replies import current_request, error_response, json_response
+from actors.ingress.uploads import Upload
 from wire import openapi
 from wire.openapi import Operation
 
@@ -27,6 +30,7 @@ class App(QuartTrio):
         workarounds.patch_hypercorn()
         workarounds.configure(self)
         self.access = access
+        self._held_by_owner = Counter[str]()  # bytes of bodies
         self._operations: list[Operation] = []
         self.register_error_handler(Exception, error_response)
         self.before_request(self.answer_preflight)
@@ -35,6 +39,13 @@ class App(QuartTrio):
         for route in {(route[0].method, route[0].path): route for route in routes}.values():
             self._add(*route)
         self._add(Operation("GET", "/openapi.json", "This document"), self._openapi)
+
+    async def handle_request(self, request: Request) -> Response:
+        try:
+            return cast(Response, await super().handle_request(request))
+        finally:
+            if isinstance(request.body, Upload):
+                request.body.settle()
 
     async def answer_preflight(self) -> Response | None:
         """A browser asks before it sends a key, so this comes first."""
@@ -47,6 +58,8 @@ class App(QuartTrio):
         request = current_request()
         if request.path != "/health":
             request.caller = self.access.admit(request, request.id)
+            if isinstance(request.body, Upload):
+                request.body.count_against(self._held_by_owner, request.caller.owner)
 
     def _add(self, operation: Operation, handler: Callable[..., Awaitable[Response]]) -> None:
         self._operations.append(operation)

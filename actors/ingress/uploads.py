@@ -1,16 +1,20 @@
-"""Request bodies too large to hold: their handler takes them in pieces, and sets the pace."""
+"""Request bodies on their way in. The handler sets the pace, so nothing unwanted is ever held."""
+
+from collections import Counter
 
 import trio
 from quart_trio.wrappers.request import TrioBody
 
-from actors.ingress.workarounds import MAX_BODY_BYTES
-from wire.errors import RequestTimeout, TooLarge
+from wire.errors import Overloaded, RequestTimeout, TooLarge
+from wire.limits import MAX_BODY_BYTES, mebibytes
 
 PATHS = ("/v1/files", "/v1/messages/batches")
-MAX_UPLOAD_BYTES = 256 * 2**20
+MAX_UPLOAD_BYTES = 256 * 2**20  # of a body that is taken in pieces
+MAX_HELD_BYTES = 2**30  # the bodies of one key's open requests
+PATIENCE_SECONDS = 60.0  # with not a byte arriving, or behind the least rate
+LEAST_RATE = 8 * 2**10  # bytes a second
 
 _PIECE_BYTES = 2**20
-_PATIENCE_SECONDS = 60.0  # with not a byte arriving
 
 
 class Upload(TrioBody):
@@ -20,8 +24,18 @@ class Upload(TrioBody):
         super().__init__(None, None)
         self._declared = declared or 0
         self._received = 0
+        self._waited = 0.0  # seconds, for the client
         self._wanted = True
         self._taken = trio.Event()
+        self._held_by_owner, self._owner, self._held = Counter[str](), "", 0
+
+    def count_against(self, held_by_owner: Counter[str], owner: str) -> None:
+        """What `whole` reads is then on the owner's account, until `settle`."""
+        self._held_by_owner, self._owner = held_by_owner, owner
+
+    def settle(self) -> None:
+        self._held_by_owner[self._owner] -= self._held
+        self._held = 0
 
     def append(self, data: bytes) -> None:
         self._received += len(data)
@@ -40,25 +54,45 @@ class Upload(TrioBody):
 
     async def piece(self) -> tuple[bytes, bool]:
         """Return the next piece, and whether it is the last."""
-        while True:
-            if max(self._declared, self._received) > MAX_UPLOAD_BYTES:
-                raise TooLarge(f"The request body is over {MAX_UPLOAD_BYTES // 2**20} MiB.")
-            if self._complete.is_set() or len(self._data) >= _PIECE_BYTES:
-                return self._take(), self._complete.is_set()
-            self._has_data.clear()
-            with trio.move_on_after(_PATIENCE_SECONDS) as patience:
-                await self._has_data.wait()
-            if patience.cancelled_caught:
-                raise RequestTimeout("The request body stopped arriving.")
+        return await self._piece(MAX_UPLOAD_BYTES)
 
     async def whole(self) -> bytes:
-        data, last = bytearray(), False
+        pieces, last = [], False
         while not last:
-            piece, last = await self.piece()
-            data += piece
-            if len(data) > MAX_BODY_BYTES:
-                raise TooLarge(f"The request body is over {MAX_BODY_BYTES // 2**20} MiB.")
-        return bytes(data)
+            piece, last = await self._piece(MAX_BODY_BYTES)
+            self._hold(len(piece))
+            pieces.append(piece)
+        return b"".join(pieces)
+
+    async def _piece(self, most: int) -> tuple[bytes, bool]:
+        while True:
+            if max(self._declared, self._received) > most:
+                raise TooLarge(f"The request body is over {mebibytes(most)}.")
+            if self._complete.is_set() or len(self._data) >= _PIECE_BYTES:
+                return self._take(), self._complete.is_set()
+            await self._wait_for_data()
+
+    async def _wait_for_data(self) -> None:
+        behind = max(0.0, self._waited - self._received / LEAST_RATE)
+        began = trio.current_time()
+        self._has_data.clear()
+        with trio.move_on_at(began + PATIENCE_SECONDS - behind) as patience:
+            await self._has_data.wait()
+        self._waited += trio.current_time() - began
+        if patience.cancelled_caught:
+            raise RequestTimeout(
+                f"The request body stopped arriving for {PATIENCE_SECONDS:g} s, "
+                f"or fell that far behind {LEAST_RATE // 2**10} KiB a second."
+            )
+
+    def _hold(self, size: int) -> None:
+        if self._held_by_owner[self._owner] + size > MAX_HELD_BYTES:
+            raise Overloaded(
+                f"The bodies of this key's open requests would pass {mebibytes(MAX_HELD_BYTES)}; "
+                "wait for one to end."
+            )
+        self._held_by_owner[self._owner] += size
+        self._held += size
 
     def _take(self) -> bytes:
         data = bytes(self._data)

@@ -6,7 +6,8 @@ from pydantic import ConfigDict, Field
 
 from wire.body import Body, Items
 from wire.choices_body import ChoicesBody, GrammarFormat, TextFormat
-from wire.openai import MAX_INT32, MAX_LOGPROBS
+from wire.limits import MAX_LOGPROBS
+from wire.openai import MAX_INT32
 from wire.request import Effort, Json
 from wire.tool_rules import ToolName, no_parameters
 

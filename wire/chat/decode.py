@@ -1,6 +1,6 @@
 """A chat body as a neutral request."""
 
-from wire.body import validate
+from wire.body import check_lengths, validate
 from wire.chat import body as chat
 from wire.chat.encode import ChatEncoder
 from wire.chat.history import neutral_message
@@ -8,6 +8,7 @@ from wire.choices_body import GrammarFormat, refuse_fields
 from wire.custom_tools import custom_tool
 from wire.dialect import Exchange, ServedModel
 from wire.errors import InvalidRequest, Unsupported
+from wire.limits import check_request
 from wire.request import Conversation, Json, Request, Thinking, Tool, ToolChoice
 from wire.tool_rules import check_tools
 
@@ -22,6 +23,7 @@ _REFUSED_FIELDS = {
 
 
 def decode(raw: Json, served: ServedModel) -> Exchange:
+    check_lengths(raw, "messages")
     body = validate(chat.ChatBody, raw)
     refuse_fields(raw, _REFUSED_FIELDS)
     if body.top_logprobs and not body.logprobs:
@@ -38,6 +40,7 @@ def decode(raw: Json, served: ServedModel) -> Exchange:
         output_format=body.output_format(),
         logprobs=body.top_logprobs if body.logprobs else None,
     )
+    check_request(request, "response_format")
     encoder = ChatEncoder(
         served,
         n=body.n,

@@ -6,7 +6,8 @@ from pydantic import Discriminator, Field, Tag
 
 from wire.body import Items
 from wire.choices_body import ChoicesBody
-from wire.openai import MAX_INT32, MAX_LOGPROBS
+from wire.limits import MAX_LOGPROBS
+from wire.openai import MAX_INT32
 
 _Tokens = Items[Annotated[int, Field(ge=0, le=MAX_INT32)]]
 

@@ -8,9 +8,9 @@ from wire.completions.body import CompletionBody
 from wire.completions.encode import CompletionEncoder
 from wire.dialect import Exchange, ServedModel
 from wire.errors import InvalidRequest, Unsupported
+from wire.limits import MAX_CHOICES, OverLimit, check_request
 from wire.request import Infill, Json, RawText, RawTokens, Request, Source
 
-MAX_CHOICES = 1024
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 _DEFAULT_INFILL_TOKENS = 128
 
@@ -35,6 +35,7 @@ def decode(raw: Json, served: ServedModel) -> Exchange:
         echo=body.echo,
         start_deadline=body.start_deadline_ms and body.start_deadline_ms / 1000,
     )
+    check_request(request, "response_format")
     encoder = CompletionEncoder(served, request, include_usage=body.stream_options.include_usage)
     return Exchange(request, encoder, body.stream)
 
@@ -55,7 +56,7 @@ def _prompts(body: CompletionBody) -> tuple[RawText | RawTokens, ...]:
     prompts = cast("list[str | list[int]]", [given] if is_single else given)
     if len(prompts) * body.n > MAX_CHOICES:
         message = f"prompt: {len(prompts)} prompts with n={body.n} exceed {MAX_CHOICES} choices"
-        raise InvalidRequest(message, param="prompt")
+        raise OverLimit(message, param="prompt")
     if [] in prompts:
         param = f"prompt.{prompts.index([])}"
         raise InvalidRequest(f"{param}: the list of tokens is empty", param=param)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from wire.body import Body, Items
+from wire.limits import MAX_STOP_LENGTH, MAX_STOPS
 from wire.messages.blocks import (
     BY_TYPE,
     AssistantBlock,
@@ -97,8 +98,8 @@ class CountBody(Body):
 
 class MessagesBody(CountBody):
     max_tokens: int = Field(ge=0, description="0 only warms the cache.")
-    stop_sequences: Items[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(
-        default_factory=list, max_length=64
+    stop_sequences: Items[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]] = Field(
+        default_factory=list, max_length=MAX_STOPS
     )
     stream: bool = False
     temperature: float | None = Field(None, ge=0, le=1)

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from wire.body import validate
+from wire.body import check_lengths, validate
 from wire.dialect import Exchange, ServedModel
 from wire.errors import InvalidRequest, Unsupported
+from wire.limits import check_request
 from wire.messages.body import CountBody, KeepTurns, MessagesBody, SystemTurn
 from wire.messages.encode import MessagesEncoder
 from wire.messages.history import keep_reasoning, neutral_messages
@@ -21,6 +22,7 @@ _BUDGET = "thinking.budget_tokens"
 
 
 def decode(raw: Json, served: ServedModel) -> Exchange:
+    check_lengths(raw, "messages")
     body = validate(MessagesBody, raw)
     for name, instead in _REFUSED_FIELDS.items():
         if raw.get(name):
@@ -41,6 +43,7 @@ def decode(raw: Json, served: ServedModel) -> Exchange:
 
 
 def decode_count(raw: Json) -> Request:
+    check_lengths(raw, "messages")
     return _prompt_request(validate(CountBody, raw))
 
 
@@ -51,7 +54,9 @@ def _prompt_request(body: CountBody) -> Request:
     if schema and conversation.continue_last:
         message = "output_config.format can't be combined with a last assistant message (a prefill)"
         raise Unsupported(message, param="output_config.format")
-    return Request((conversation,), output_format=schema)
+    request = Request((conversation,), output_format=schema)
+    check_request(request, "output_config.format")
+    return request
 
 
 def _conversation(body: CountBody) -> Conversation:

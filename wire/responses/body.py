@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from wire.body import Body
-from wire.openai import MAX_INT32, MAX_LOGPROBS, SamplingBody
+from wire.body import Body, Entries, Items
+from wire.limits import MAX_LOGPROBS
+from wire.openai import MAX_INT32, SamplingBody
 from wire.request import Effort, Json
 from wire.responses.items import Item, MessageItem
 from wire.responses.tools import Choice, Declaration
@@ -44,9 +45,9 @@ class Text(Body):
 
 class PromptBody(Body):
     model: str | None = None
-    input: str | list[Item] = Field(default_factory=list[Item])
+    input: str | Items[Item] = Field(default_factory=list[Item])
     instructions: str | None = None
-    tools: list[Declaration] = Field(default_factory=list)
+    tools: Items[Declaration] = Field(default_factory=list)
     tool_choice: Choice = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Field(default_factory=Reasoning)
@@ -73,17 +74,17 @@ class CacheOptions(Body):
 
 class ResponseBody(CompactBody):
     stream: bool = False
-    include: list[str] = Field(default_factory=list)
+    include: Items[str] = Field(default_factory=list)
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     generate: bool = True
     prompt_cache_options: CacheOptions = Field(default_factory=CacheOptions)
     store: bool = True
-    metadata: dict[str, str] = Field(default_factory=dict)
+    metadata: Entries[str, str] = Field(default_factory=dict)
     max_tool_calls: int | None = Field(None, description="Limits only hosted tools.")
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
     background: bool = Field(False, description="Needs `store`.")
-    context_management: list[Json] = Field(default_factory=list, description=_REFUSED)
+    context_management: Items[Json] = Field(default_factory=list, description=_REFUSED)
     moderation: Json | None = Field(None, description=_REFUSED)
 
     @property

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from wire.body import Body, validate
+from wire.body import Body, check_lengths, validate
 from wire.dialect import Exchange, ServedModel
 from wire.errors import InvalidRequest, Unsupported
+from wire.limits import check_request
 from wire.request import (
     Conversation,
     Json,
@@ -41,6 +42,7 @@ class _Inherited(Body):
 
 
 def decode_response(raw: Json, served: ServedModel, earlier: Earlier = None) -> Exchange:
+    check_lengths(raw, "input")
     body = validate(ResponseBody, raw)
     _refuse_services(body)
     conversation, toolbox = _read_conversation(body, _placed_items(body, earlier))
@@ -61,6 +63,7 @@ def decode_response(raw: Json, served: ServedModel, earlier: Earlier = None) -> 
 
 
 def decode_count(raw: Json, earlier: Earlier = None) -> Request:
+    check_lengths(raw, "input")
     body = validate(PromptBody, raw)
     conversation, _ = _read_conversation(body, _placed_items(body, earlier))
     if not conversation.messages:  # tools may be counted alone, but templates need a turn
@@ -69,6 +72,7 @@ def decode_count(raw: Json, earlier: Earlier = None) -> Request:
 
 
 def decode_compact(raw: Json, served: ServedModel, earlier: Earlier = None) -> Exchange:
+    check_lengths(raw, "input")
     body = validate(CompactBody, raw)
     placed = _placed_items(body, earlier)
     conversation, _ = _read_conversation(body, placed)
@@ -110,6 +114,7 @@ def _read_conversation(
         template_arguments=body.chat_template_kwargs,
         truncate=body.truncation == "auto",
     )
+    check_request(Request((conversation,), output_format=_output_format(body)), "text.format")
     return conversation, toolbox
 
 

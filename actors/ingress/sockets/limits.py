@@ -1,7 +1,7 @@
 """What one socket may hold, and how long its peer may be silent."""
 
-from actors.ingress.workarounds import MAX_BODY_BYTES
 from wire.errors import Overloaded
+from wire.limits import MAX_BODY_BYTES
 
 MAX_MESSAGE_BYTES = MAX_BODY_BYTES
 MAX_REQUESTS = 128  # running, or waiting in a lane

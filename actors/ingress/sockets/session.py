@@ -48,7 +48,7 @@ class Ticket:
     def abort(self, cause: ApiError) -> None:
         """Mark the job, if there is one. That frees its KV even while its reader is stuck."""
         for job in self._pipeline.jobs:
-            if job.caller is self.caller:
+            if job.id == self.id:
                 job.abort(cause)
 
     def fail(self, cause: Exception) -> ApiError:

@@ -1,0 +1,70 @@
+"""What one request may hold, however it comes. docs/reliability.md states the same figures.
+
+Each is far above what agents send, since an agent can't repair a history that is refused.
+"""
+
+from collections.abc import Sized
+
+from wire.compact_json import dumps
+from wire.errors import InvalidRequest
+from wire.request import Conversation, JsonSchema, Lark, OutputFormat, Regex, Request
+
+MAX_BODY_BYTES = 64 * 2**20  # agents replay screenshots past 16 MiB
+MAX_DEPTH = 128  # of JSON's arrays and objects
+MAX_VALUES = 2**22  # in a body; each costs up to 70 bytes once it is parsed
+MAX_MESSAGES = 100_000
+MAX_TOOLS = 4096
+MAX_SCHEMA_BYTES = 2**20  # or of a grammar
+MAX_ALL_SCHEMAS_BYTES = 8 * 2**20
+MAX_N = 128
+MAX_CHOICES = 1024  # of all a request's prompts
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_LOGPROBS = 20
+
+
+class OverLimit(InvalidRequest):
+    code = "limit_exceeded"
+
+
+def mebibytes(size: int) -> str:
+    return f"{size // 2**20:,} MiB"
+
+
+def check_count(items: Sized, most: int, param: str) -> None:
+    if len(items) > most:
+        raise OverLimit(f"{param}: there are {len(items):,}, and the most is {most:,}", param=param)
+
+
+def check_request(request: Request, format_param: str) -> None:
+    """The limits that a body's fields can't show, as a history may bring in more tools."""
+    source = request.sources[0]
+    tools = source.tools if isinstance(source, Conversation) else ()
+    check_count(tools, MAX_TOOLS, "tools")
+    total = _checked_size(request.output_format, "the schema or grammar", format_param)
+    for tool in tools:
+        definition = tool.input_format or JsonSchema(tool.parameters)
+        total += _checked_size(definition, f"the schema or grammar of {tool.name!r:.80}", "tools")
+    if total > MAX_ALL_SCHEMAS_BYTES:
+        message = f"tools: their schemas are over {mebibytes(MAX_ALL_SCHEMAS_BYTES)} together"
+        raise OverLimit(message, param="tools")
+
+
+def check_expansion(size: int, param: str) -> None:
+    """A reference is a few bytes long, and may be repeated, whatever the size of its target."""
+    if size > MAX_BODY_BYTES:
+        message = f"{param}: its references stand for over {mebibytes(MAX_BODY_BYTES)} together"
+        raise OverLimit(message, param=param)
+
+
+def _checked_size(definition: OutputFormat | None, subject: str, param: str) -> int:
+    match definition:
+        case JsonSchema(schema):
+            size = len(dumps(schema))
+        case Regex(text) | Lark(text):
+            size = len(text.encode(errors="replace"))
+        case _:
+            return 0
+    if size > MAX_SCHEMA_BYTES:
+        raise OverLimit(f"{param}: {subject} is over {mebibytes(MAX_SCHEMA_BYTES)}", param=param)
+    return size
