@@ -21,8 +21,10 @@ from actors.detokenizer import DetokenizerActor, DetokenizerStatistics
 from actors.job import Job
 from actors.messages import ToScheduler, Update, Wake
 from actors.scheduler.actor import run_scheduler
+from actors.scheduler.cache import Cache
 from actors.scheduler.paged import PagedCache
 from actors.scheduler.policy import Limits, Progress, Scheduler, SchedulerStatistics
+from actors.scheduler.snapshots import SnapshotCache
 from actors.tokenizer import Preparer, TokenizerActor, TokenizerStatistics
 from actors.worker.actor import OpenLink, Order, WorkerActor, WorkerStatistics
 from model.protocol import Launch, Ready
@@ -80,7 +82,7 @@ class LocalEngine:
         """Start the actors, and return once the model is loaded."""
         parts = self._blueprint
         ready = self.ready = await nursery.start(self.worker.run, name="worker")
-        self._cache = PagedCache(ready)
+        self._cache: Cache = SnapshotCache(ready) if ready.num_states else PagedCache(ready)
         self._scheduler = Scheduler(ready, self._cache, parts.text.stop_tokens, parts.limits)
         preparer = Preparer(parts.text, ready, parts.defaults)
         self._tokenizer = TokenizerActor(preparer, self._jobs, self._news)

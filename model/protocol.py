@@ -18,7 +18,7 @@ HEADER = struct.Struct("<I")
 
 Quantize = Literal["auto", "none", "int8", "int4"]
 Dtype = Literal["auto", "float32", "bfloat16"]
-Device = Literal["auto", "cpu"]
+Device = Literal["auto", "cpu", "cuda"]
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True):
@@ -38,6 +38,7 @@ class Launch(Record, frozen=True, tag=True):
     kv_disk: int = 0  # bytes
     kv_disk_dir: str = ""
     weights_dir: str = ""  # where quantized weights are kept, if anywhere
+    tensor_parallel: int = 1
 
 
 class DiskContents(Record, frozen=True):
@@ -57,6 +58,7 @@ class Ready(Record, frozen=True, tag=True):
     lookahead: int = 0  # the most tokens that it may guess for a sequence in one step
     disk: DiskContents | None = None
     notes: tuple[str, ...] = ()  # for the operator: what was chosen or reduced, a line each
+    num_states: int = 0  # slots, where a sequence has state beside its blocks
 
 
 class Refused(Record, frozen=True, tag=True):
@@ -102,9 +104,15 @@ class Admit(Record, frozen=True):
     constraint: Constraint | None = None
     logprobs: int | None = None  # score each sampled token, with this many alternatives
     score_prompt: bool = False  # score the prompt's tokens too
+    state: int = 0  # its slot, where sequences have state
 
 
 class CopyBlock(Record, frozen=True, tag=True):
+    source: int
+    target: int
+
+
+class CopyState(Record, frozen=True, tag=True):
     source: int
     target: int
 
@@ -129,7 +137,7 @@ class DropSaved(Record, frozen=True, tag=True):
     """Remove every block that was saved for these weights."""
 
 
-CacheOperation = CopyBlock | SaveBlock | LoadBlock | TouchBlocks | DropSaved
+CacheOperation = CopyBlock | CopyState | SaveBlock | LoadBlock | TouchBlocks | DropSaved
 
 
 class Advance(Record, frozen=True):

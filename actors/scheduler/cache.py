@@ -26,10 +26,14 @@ class CacheStatistics:
     idle_blocks: int  # unheld, but kept for their prefix
     block_tokens: int
     disk_blocks: int
+    held_states: int = 0
+    snapshots: int = 0
 
 
 class Lease(Protocol):
     """One sequence's share of the cache. After `release` it may be matched and admitted again."""
+
+    state: int  # its slot while it is admitted, where sequences have state beside their blocks
 
     def match(self) -> Match:
         """Look, and take nothing."""

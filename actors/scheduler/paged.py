@@ -1,23 +1,20 @@
 """The prefix cache for models whose whole state is paged K and V.
 
-Each block's key hashes its tokens and its parent's key, back to a root that names the weights, any
-media, and the owner: hits are reported, so a shared cache would let one key spell out another's
-prompts. A prompt shares the full blocks that match. Where it parts from a known prefix in the
-middle of a block, it gets a copy of that block, so a hit is exact to the token and no shared block
-is ever written.
+A prompt shares the full blocks whose keys match. Where it parts from a known prefix in the middle
+of a block, it gets a copy of that block, so a hit is exact to the token and no shared block is ever
+written.
 
 An admitted sequence claims the keys that it is about to compute. Others that need the same block
 wait for it, unless their priority is higher, and take over if the claim is dropped. Where memory's
 match ends, the disk's may go on.
 """
 
-from array import array
 from collections.abc import Iterable
-from hashlib import blake2b
 from itertools import islice
 
 from actors.job import Caller, Priority
 from actors.scheduler.cache import CacheStatistics, Match
+from actors.scheduler.keys import Keys
 from actors.scheduler.pool import Block, BlockPool, Contents
 from actors.scheduler.shelf import Shelf
 from model.protocol import CacheOperation, CopyBlock, LoadBlock, Ready
@@ -34,11 +31,11 @@ class PagedCache:
         self.pool = BlockPool(worker.num_blocks)
         self.shelf = Shelf(worker.disk)
         self.claims: dict[bytes, PagedLease] = {}
-        self._fingerprint = worker.fingerprint.encode()
+        self._worker = worker
 
     def lease(self, prompt: Prompt, tokens: list[int], caller: Caller) -> "PagedLease":
-        parts = (self._fingerprint, caller.owner.encode(), *prompt.media)
-        return PagedLease(self, tokens, _digest(b"".join(map(_digest, parts))), caller.priority)
+        keys = Keys(self._worker, prompt, tokens, caller)
+        return PagedLease(self, tokens, keys, caller.priority)
 
     def take_operations(self) -> list[CacheOperation]:
         return self.shelf.take_operations()
@@ -62,14 +59,16 @@ class PagedCache:
 
 
 class PagedLease:
+    state = 0
+
     def __init__(
-        self, cache: PagedCache, tokens: list[int], root: bytes, priority: Priority
+        self, cache: PagedCache, tokens: list[int], keys: Keys, priority: Priority
     ) -> None:
         self._priority = priority
         self._cache = cache
         self._size = cache.block_size
         self._tokens = tokens
-        self._keys = [root]  # _keys[i] names the first i blocks
+        self._keys = keys
         self._blocks: list[Block] = []
         self._computed = 0
         self._blocks_told = 0
@@ -102,12 +101,12 @@ class PagedLease:
             self._copy_source = source
             self._operations = [CopyBlock(source.id, self._blocks[len(shared)].id)]
         for index in range(len(shared), len(shared) + saved):
-            self._operations.append(LoadBlock(self._blocks[index].id, self._key(index + 1)))
-        self._cache.shelf.touch(self._keys[1 : len(shared) + saved + 1])
+            self._operations.append(LoadBlock(self._blocks[index].id, self._keys[index + 1]))
+        self._cache.shelf.touch(self._keys.first(len(shared) + saved))
         self._claimed = range(len(shared) + 1, self._sharable + 1)
         for count in self._claimed:
             if not self._yields_to_claim(count):
-                self._cache.claims[self._key(count)] = self
+                self._cache.claims[self._keys[count]] = self
         self._computed = len(shared) * self._size
         return self._computed + saved * self._size + extra
 
@@ -125,7 +124,7 @@ class PagedLease:
     def rival(self, position: int) -> list[int]:
         index, pool = position // self._size, self._cache.pool
         closest, _ = self._closest_continuation(index)
-        contents = closest.contents if closest else pool.newest_child(self._key(index))
+        contents = closest.contents if closest else pool.newest_child(self._keys[index])
         tokens: list[int] = []
         while contents and len(tokens) < self._size + _RIVAL_TOKENS:
             tokens += contents.tokens
@@ -140,10 +139,11 @@ class PagedLease:
         return blocks, operations
 
     def commit(self, computed: int) -> None:
+        computed = min(computed, len(self._tokens) - 1)  # guesses may have run past the reply's end
         self._release_copy_source()
         for index in range(self._computed // self._size, computed // self._size):
             self._publish(index, (index + 1) * self._size)
-            self._cache.shelf.save(self._blocks[index].id, self._key(index + 1), depth=index)
+            self._cache.shelf.save(self._blocks[index].id, self._keys[index + 1], depth=index)
             self._drop_claim(index + 1)
         self._computed = max(self._computed, computed)
 
@@ -153,7 +153,7 @@ class PagedLease:
             self._publish(self._computed // self._size, self._computed)
         for count in self._claimed:
             self._drop_claim(count)
-        self._cache.shelf.touch(self._keys[1 : self._computed // self._size + 1])
+        self._cache.shelf.touch(self._keys.first(self._computed // self._size))
         # A prefix is useless without its head, so the tail must be evicted first.
         for block in reversed(self._blocks):
             self._cache.pool.release(block)
@@ -172,23 +172,17 @@ class PagedLease:
     def _saved(self, start: int) -> int:
         """How many blocks from this one on are on disk."""
         end = start
-        while end < self._sharable and self._key(end + 1) in self._cache.shelf.keys:
+        while end < self._sharable and self._keys[end + 1] in self._cache.shelf.keys:
             end += 1
         return end - start
 
     def _blocks_for(self, length: int) -> int:
         return -(-length // self._size)
 
-    def _key(self, count: int) -> bytes:
-        for index in range(len(self._keys) - 1, count):
-            tokens = self._tokens[index * self._size : (index + 1) * self._size]
-            self._keys.append(_chain(self._keys[index], tokens))
-        return self._keys[count]
-
     def _shared_blocks(self) -> list[Block]:
         blocks = []
         for count in range(1, self._sharable + 1):
-            if (block := self._cache.pool.find(self._key(count))) is None:
+            if (block := self._cache.pool.find(self._keys[count])) is None:
                 break
             blocks.append(block)
         return blocks
@@ -198,19 +192,19 @@ class PagedLease:
         start = index * self._size
         wanted = self._tokens[start : min(start + self._size, len(self._tokens) - 1)]
         best, longest = None, 0
-        candidates = self._cache.pool.children(self._key(index))
+        candidates = self._cache.pool.children(self._keys[index])
         for block, contents in islice(candidates, _CONTINUATIONS_TRIED):
             if (length := _common_length(wanted, contents.tokens)) > longest:
                 best, longest = block, length
         return best, longest
 
     def _publish(self, index: int, end: int) -> None:
-        parent, tokens = self._key(index), self._tokens[index * self._size : end]
-        contents = Contents(_chain(parent, tokens), parent, tuple(tokens))
+        parent, tokens = self._keys[index], self._tokens[index * self._size : end]
+        contents = Contents(self._keys.through(index, end), parent, tuple(tokens))
         self._cache.pool.index(self._blocks[index], contents)
 
     def _yields_to_claim(self, count: int) -> bool:
-        leader = self._cache.claims.get(self._key(count))
+        leader = self._cache.claims.get(self._keys[count])
         return leader is not None and leader._priority <= self._priority
 
     def _drop_claim(self, count: int) -> None:
@@ -221,14 +215,6 @@ class PagedLease:
         if self._copy_source:
             self._cache.pool.release(self._copy_source)
             self._copy_source = None
-
-
-def _digest(data: bytes) -> bytes:
-    return blake2b(data, digest_size=16).digest()
-
-
-def _chain(parent: bytes, tokens: list[int]) -> bytes:
-    return _digest(parent + array("I", tokens).tobytes())
 
 
 def _common_length(ours: list[int], theirs: tuple[int, ...]) -> int:

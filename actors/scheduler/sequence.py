@@ -106,6 +106,7 @@ class Sequence:
             constraint=self.submission.constraints[self.choice // request.n],
             logprobs=request.logprobs,
             score_prompt=self.scores_prompt,
+            state=self.lease.state,
         )
 
     def advance(self, most: int, lookahead: int) -> tuple[Advance, list[CacheOperation]]:
@@ -132,11 +133,12 @@ class Sequence:
             self.started = None  # what was counted as cached is not
         self.mispredicted |= output.lost
         chunk = None
-        if output.computed > advance.start and output.error is None:
+        # A plan made ahead builds on nothing, if the one before it was abandoned.
+        if self.computed >= advance.start < output.computed and output.error is None:
             chunk = self._take(advance, output, stop_tokens)
             # The last token stays uncomputed until it has a successor: that takes its logits.
             self.computed = min(output.computed, len(self.tokens) - 1)
-            self.lease.commit(self.computed)
+            self.lease.commit(output.computed)
             self.mispredicted = self.computed != advance.start + advance.count
         if self.plans_in_flight == 0:
             self.resume_at(self.computed)

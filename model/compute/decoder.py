@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from model.architecture import Architecture
-from model.compute import pages
 from model.compute.kernels.backend import BLOCK_SIZE, Attention, Backend, L, Norm, S, Step
 from model.compute.kernels.reference import rms_norm
 from model.compute.network import Batch, never
@@ -31,6 +30,7 @@ class Decoder(Generic[L, S]):
         self.context_length = architecture.context_length
         self.block_size = BLOCK_SIZE
         self.block_bytes = len(architecture.windows) * backend.kv_bytes(architecture.heads)
+        self.state_bytes = 0
         self.numerics = f"{backend.name} {backend.precision}"
         self.notes = notes
 
@@ -47,13 +47,13 @@ class Decoder(Generic[L, S]):
         self._head = self._embedding if tied else build.vocabulary("lm_head")
         self._pool = torch.empty(0, len(self._layers), 0, dtype=torch.uint8)
 
-    def allocate_kv(self, num_blocks: int) -> None:
+    def allocate_kv(self, num_blocks: int, num_states: int = 0) -> None:
         # A block's layers lie together, so that using it touches the fewest pages, huge or not.
-        region = pages.reserve(num_blocks * self.block_bytes)
+        region = self._backend.reserve(num_blocks * self.block_bytes)
         self._pool = region.view(num_blocks, len(self._layers), -1)
 
-    def copy_block(self, source: int, target: int) -> None:
-        self._pool[target] = self._pool[source]
+    def state(self, index: int) -> Tensor:
+        raise IndexError("a dense decoder keeps no state beside its blocks")
 
     def block(self, index: int) -> Tensor:
         return self._pool[index].view(-1)

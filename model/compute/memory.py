@@ -8,6 +8,8 @@ from model.errors import StartupError
 _WORKING_SPACE = 400 * 2**20  # activations, logits, grammars, and the server's growth
 _LEAST_KV = 64 * 2**20
 _DEFAULT_CONTEXTS = 32  # the default pool holds no more full contexts than this
+_LEAST_STATES = 2  # a running sequence's, and a snapshot
+_MOST_STATES = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +17,7 @@ class KvPool:
     num_blocks: int
     context_length: int
     notes: tuple[str, ...]
+    num_states: int = 0
 
 
 def memory_for_kv(available: int, weights: int, int8_weights: int, kv_memory: int | None) -> int:
@@ -51,11 +54,15 @@ def size_kv_pool(
             "tokens: lower it, or leave it out."
         )
     context_bytes = -(-wanted // network.block_size) * network.block_bytes
+    context_bytes += _LEAST_STATES * network.state_bytes
     if kv_memory is None:
         # The prefix cache fills the pool in time, so half stays free, unless one context needs it.
         share = max(spare // 2, min(context_bytes, spare * 3 // 4))
-        kv_memory = min(share, _DEFAULT_CONTEXTS * context_bytes)
-    num_blocks = kv_memory // network.block_bytes
+        kv_memory = min(
+            share, _DEFAULT_CONTEXTS * context_bytes + _MOST_STATES * network.state_bytes
+        )
+    num_states = _count_states(network.state_bytes, kv_memory, context_bytes)
+    num_blocks = (kv_memory - num_states * network.state_bytes) // network.block_bytes
     if num_blocks < 1:
         raise StartupError(
             f"{_size(kv_memory)} of KV memory holds no tokens: raise --kv-memory "
@@ -63,12 +70,24 @@ def size_kv_pool(
         )
     capacity = num_blocks * network.block_size
     notes = [f"KV memory: up to {_size(num_blocks * network.block_bytes)}, {capacity:,} tokens"]
+    if num_states:
+        size = _size(num_states * network.state_bytes)
+        notes.append(f"State: up to {size}, for {num_states:,} running sequences and snapshots")
     if capacity < wanted:
         notes.append(
             f"The context is reduced from {wanted:,} to {capacity:,} tokens, which is what KV "
             f"memory holds; all of it needs {_size(context_bytes)} (--kv-memory)"
         )
-    return KvPool(num_blocks, min(wanted, capacity), tuple(notes))
+    return KvPool(num_blocks, min(wanted, capacity), tuple(notes), num_states)
+
+
+def _count_states(state_bytes: int, kv_memory: int, context_bytes: int) -> int:
+    """States get half of the memory; less if a full context needs it, down to a quarter."""
+    if not state_bytes:
+        return 0
+    beyond_a_context = kv_memory - context_bytes + _LEAST_STATES * state_bytes
+    share = min(kv_memory // 2, max(kv_memory // 4, beyond_a_context))
+    return min(max(share // state_bytes, _LEAST_STATES), _MOST_STATES)
 
 
 def _size(count: int) -> str:

@@ -16,6 +16,7 @@ class Batch:
     query_starts: Tensor  # [sequences + 1]: where each sequence's tokens begin in the row
     block_tables: Tensor  # [sequences, most blocks], padded with zeros
     wanted: Tensor  # [rows], ascending: the tokens whose hidden state the runner needs
+    states: Tensor | None = None  # [sequences]: each one's slot, where the network has state
 
 
 def never() -> bool:
@@ -27,13 +28,15 @@ class Network(Protocol):
     context_length: int  # the most that the checkpoint allows
     block_size: int  # tokens in a KV block
     block_bytes: int  # of one block, over all layers
+    state_bytes: int  # of what a sequence keeps beside its blocks; 0 if the blocks are all
     numerics: str  # names each choice that changes results, such as the quantization
     notes: tuple[str, ...]  # for the operator: the precision and the kernels in use
 
-    def allocate_kv(self, num_blocks: int) -> None:
-        """Reserve the KV pool, without touching its pages."""
+    def allocate_kv(self, num_blocks: int, num_states: int = 0) -> None:
+        """Reserve the KV pool and the slots for state, without touching their pages."""
 
-    def copy_block(self, source: int, target: int) -> None: ...
+    def state(self, index: int) -> Tensor:
+        """A writable view of one slot: contiguous uint8 [state_bytes]."""
 
     def block(self, index: int) -> Tensor:
         """A writable view of one KV block: contiguous uint8 [block_bytes].
@@ -46,6 +49,9 @@ class Network(Protocol):
 
         Asks `abandoned` before each layer, and returns None as soon as it says so. The batch's
         own positions then hold no usable KV, and all others are as they were.
+
+        State is moved on in place, and an abandoned pass spoils it. A sequence that starts at
+        position 0 starts from nothing, whatever its slot holds.
         """
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from model.compute.disk import DiskTier
-from model.compute.network import Batch, Network
+from model.compute.network import Batch, Network, never
 from model.compute.sequence import LiveSequence, StartGuide
 from model.compute.speculation import worth_trying
 from model.protocol import (
@@ -24,6 +24,7 @@ from model.protocol import (
     Advance,
     CacheOperation,
     CopyBlock,
+    CopyState,
     DropSaved,
     LoadBlock,
     Output,
@@ -60,11 +61,15 @@ class _Chunk:
     def take(self, position: int, logits: Tensor, patience: float) -> None:
         if position in self.scored:
             self.prompt_scores.append(self.sequence.score_prompt(position, logits))
-        elif self._guessed_right(position) and self.sequence.can_sample(patience):
+        elif not self._guessed_right(position):
+            return
+        elif self.sequence.can_sample(patience):
             token, score = self.sequence.sample(logits)
             self.tokens.append(token)
             if score is not None:
                 self.scores.append(score)
+        else:
+            self.sequence.unsampled = logits.clone()
 
     def _guessed_right(self, position: int) -> bool:
         count = position + 1 - self.end
@@ -79,8 +84,10 @@ class Runner:
         start_guide: StartGuide,
         stop_tokens: Collection[int] = (),
         disk: DiskTier | None = None,
+        num_states: int = 0,
     ) -> None:
-        network.allocate_kv(num_blocks)
+        network.allocate_kv(num_blocks, num_states)
+        self._num_states = num_states
         self._network = network
         self._num_blocks = num_blocks
         self._start_guide = start_guide
@@ -109,7 +116,9 @@ class Runner:
         """Return the block that failed to load, if one did."""
         match operation, self._disk:
             case CopyBlock(source, target), _:
-                self._network.copy_block(source, target)
+                self._network.block(target).copy_(self._network.block(source))
+            case CopyState(source, target), _:
+                self._network.state(target).copy_(self._network.state(source))
             case SaveBlock(block, key), DiskTier() as disk:
                 disk.save(key, self._network.block(block).numpy().data)
             case LoadBlock(block, key), DiskTier() as disk:
@@ -164,6 +173,8 @@ class Runner:
             return "past the sequence's blocks"
         if any(not 0 <= block < self._num_blocks for block in advance.new_blocks):
             return "a block is outside the pool"
+        if self._num_states and not 0 <= sequence.state < self._num_states:
+            return "its state is outside the slots"
         if advance.sample and (advance.count == 0 or end < len(sequence.tokens)):
             return "sampling needs the sequence's last token"
         return None
@@ -175,22 +186,33 @@ class Runner:
             chunk.guesses = list(takewhile(lambda token: token not in self._stop_tokens, tokens))
 
     def _compute(self, chunks: dict[int, _Chunk], is_abandoned: Callable[[], bool]) -> bool:
-        rows = [(n, position) for n, c in chunks.items() for position in c.wanted_positions()]
-        hidden = self._network.forward(_batch(list(chunks.values())), is_abandoned)
-        if hidden is None:
-            return False
-        # A step that only repeats positions is polling for grammars, and would spin if it hurried.
-        polling = all(c.end == c.sequence.num_computed_tokens for c in chunks.values())
-        patience = _GRAMMAR_WAIT / len(chunks) if polling else 0.0
-        for chunk in chunks.values():
-            chunk.sequence.num_computed_tokens = chunk.end
-        for (number, position), logits in zip(rows, self._logits(hidden), strict=True):
-            if number not in self._errors:
-                try:
-                    chunks[number].take(position, logits, patience)
-                except Exception as error:
-                    self._fail(number, error)
+        # State can't take a position twice, so logits that wait for a grammar were kept.
+        kept = {n: row for n, c in chunks.items() if (row := c.sequence.unsampled) is not None}
+        fresh = {number: chunk for number, chunk in chunks.items() if number not in kept}
+        if fresh:
+            if self._num_states and all(c.end - c.start == 1 for c in fresh.values()):
+                is_abandoned = never  # the step is short, and the state is worth a snapshot
+            batch = _batch(list(fresh.values()), with_states=self._num_states > 0)
+            if (hidden := self._network.forward(batch, is_abandoned)) is None:
+                return False
+            rows = [(n, position) for n, c in fresh.items() for position in c.wanted_positions()]
+            for (number, position), logits in zip(rows, self._logits(hidden), strict=True):
+                self._take(number, chunks[number], position, logits, patience=0.0)
+        # A step that only polls for grammars would spin if it hurried.
+        patience = 0.0 if fresh else _GRAMMAR_WAIT / len(kept)
+        for number, logits in kept.items():
+            chunks[number].sequence.unsampled = None
+            self._take(number, chunks[number], chunks[number].end - 1, logits, patience)
         return True
+
+    def _take(
+        self, number: int, chunk: _Chunk, position: int, logits: Tensor, patience: float
+    ) -> None:
+        if number not in self._errors:
+            try:
+                chunk.take(position, logits, patience)
+            except Exception as error:
+                self._fail(number, error)
 
     def _logits(self, hidden: Tensor) -> Iterator[Tensor]:
         for first in range(0, hidden.shape[0], _LOGIT_ROWS):
@@ -206,7 +228,7 @@ class Runner:
         return Output(advance.sequence, computed, *given, proposed=len(chunk.guesses))
 
 
-def _batch(chunks: list[_Chunk]) -> Batch:
+def _batch(chunks: list[_Chunk], with_states: bool) -> Batch:
     tokens, positions, wanted, query_starts = array("i"), array("i"), array("i"), array("i", [0])
     most_blocks = max(len(chunk.sequence.block_table) for chunk in chunks)
     block_tables = np.zeros((len(chunks), most_blocks), np.int32)
@@ -224,6 +246,7 @@ def _batch(chunks: list[_Chunk]) -> Batch:
         query_starts=_tensor(query_starts),
         block_tables=torch.from_numpy(block_tables),
         wanted=_tensor(wanted),
+        states=_tensor(array("i", [c.sequence.state for c in chunks])) if with_states else None,
     )
 
 

@@ -31,7 +31,8 @@ class LiveSequence:
         # Packed int32, so that a batch is built by copying memory, whatever the context's length.
         self.tokens = array("i", admit.tokens)
         self.block_table = array("i")
-        self.num_computed_tokens = 0
+        self.state = admit.state
+        self.unsampled: Tensor | None = None  # logits that wait for the grammar to compile
         self.lost = False  # one of its blocks failed to load
         self._lookup: Lookup | None = None
         self._num_scored_positions = admit.prompt_length - 1 if admit.score_prompt else 0
@@ -50,7 +51,7 @@ class LiveSequence:
         return score(logits.numpy(), self.tokens[position + 1], self._logprobs or 0)
 
     def guesses(self, most: int) -> list[tuple[int, float]]:
-        if not most or not self.can_sample(timeout=0):
+        if not most or self.unsampled is not None or not self.can_sample(timeout=0):
             return []
         self._lookup = self._lookup or Lookup(self.tokens)
         return self._lookup.guesses(most)

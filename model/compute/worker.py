@@ -55,11 +55,18 @@ def start(launch: Launch) -> tuple[Runner, Ready]:
     threads = launch.threads or usable_cores()
     cache = Path(launch.weights_dir) if launch.weights_dir else None
     network = load_network(
-        folder, quantize=launch.quantize, dtype=launch.dtype, threads=threads, cache=cache
+        folder,
+        quantize=launch.quantize,
+        dtype=launch.dtype,
+        threads=threads,
+        cache=cache,
+        device=launch.device,
     )
     pool = size_kv_pool(network, spare, launch.kv_memory, launch.context_length)
     guides = Guides(folder, network.vocab_size, launch.stop_tokens)
     fingerprint = hashlib.sha256(weights_identity(folder) + network.numerics.encode())
+    if launch.kv_disk and pool.num_states:
+        raise StartupError("--kv-disk can't keep this model's state: leave the setting out.")
     disk = open_disk_tier(launch, network.block_bytes, fingerprint.hexdigest())
     ready = Ready(
         block_size=network.block_size,
@@ -68,8 +75,13 @@ def start(launch: Launch) -> tuple[Runner, Ready]:
         vocab_size=network.vocab_size,
         fingerprint=fingerprint.hexdigest(),
         max_step_tokens=_MAX_STEP_TOKENS,
-        lookahead=MAX_GUESSES if launch.speculate else 0,
+        # A wrong guess can't be taken back out of a state.
+        lookahead=MAX_GUESSES if launch.speculate and not pool.num_states else 0,
         disk=disk.contents() if disk else None,
         notes=(*network.notes, *pool.notes, *(disk.notes() if disk else ())),
+        num_states=pool.num_states,
     )
-    return Runner(network, pool.num_blocks, guides.start, launch.stop_tokens, disk), ready
+    runner = Runner(
+        network, pool.num_blocks, guides.start, launch.stop_tokens, disk, pool.num_states
+    )
+    return runner, ready

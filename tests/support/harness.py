@@ -56,6 +56,7 @@ def leftovers(pipeline, worker):
         "running": now.scheduler.running,
         "waiting": now.scheduler.waiting,
         "blocks": now.scheduler.cache.held_blocks,
+        "states": now.scheduler.cache.held_states,
         "replies": now.detokenizer.replies,
         "threads": now.tokenizer.busy_lanes,
         "worker sequences": len(worker.sequences),

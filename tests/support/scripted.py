@@ -17,6 +17,7 @@ from model.protocol import (
     Abandon,
     Admit,
     CopyBlock,
+    CopyState,
     DiskContents,
     DropSaved,
     Launch,
@@ -50,6 +51,8 @@ class _Sequence:
     hashes: list = field(default_factory=lambda: [0])  # hashes[i] is of the first i tokens
     checked: int = 0
     lost: bool = False
+    unsampled: bool = False
+    spoilt: bool = False  # by an abandoned step
 
     def hash_through(self, position):
         for token in self.tokens[len(self.hashes) - 1 : position + 1]:
@@ -75,6 +78,7 @@ class ScriptedWorker:
         tokens_per_step=1,
         lookahead=0,
         disk=None,
+        num_states=0,
     ):
         self.text = text
         self.script = script
@@ -87,6 +91,7 @@ class ScriptedWorker:
             max_step_tokens=max_step_tokens,
             max_plans_in_flight=plans_in_flight,
             lookahead=lookahead,
+            num_states=num_states,
         )
         self.disk = disk  # a dict that stands for the disk tier
         self.forgotten = []
@@ -114,7 +119,7 @@ class ScriptedWorker:
     async def open_link(self):
         self.starts += 1
         self.sequences = {}
-        self._slots = {}
+        self._slots, self._states = {}, {}
         self._link = _Link(self)
         yield self._link
 
@@ -138,6 +143,8 @@ class ScriptedWorker:
         match operation:
             case CopyBlock(source, target):
                 self._slots[target] = dict(self._slots[source])
+            case CopyState(source, target):
+                self._states[target] = self._states[source]
             case DropSaved():
                 self.disk.clear()
             case SaveBlock(block, key):
@@ -164,8 +171,15 @@ class ScriptedWorker:
         assert all(block < self.ready.num_blocks for block in advance.new_blocks)
         end = advance.start + advance.count
         sequence.lost |= not self._lost_blocks.isdisjoint(sequence.blocks)
+        sequence.spoilt |= skip
+        if skip and self.ready.num_states and not sequence.unsampled:
+            self._states[sequence.admit.state] = "spoilt"
         if skip or sequence.lost or not advance.count or end > len(sequence.tokens):
             return Output(advance.sequence, advance.start, lost=sequence.lost)
+        if sequence.spoilt:  # a plan made ahead of the abandoned one, which computes rubbish
+            return Output(advance.sequence, end)
+        if self.ready.num_states and not sequence.unsampled:
+            self._move_state(sequence, advance.start, end)
         self._write(sequence, range(advance.start, end))
         # All that is new to this sequence, and the last slot of each block that it knew already.
         known = range(size - 1, min(sequence.checked, 64 * size), size)
@@ -183,10 +197,17 @@ class ScriptedWorker:
         if advance.sample and not self.withholds(sequence.admit):
             assert end == len(sequence.tokens)
             tokens = self._sample(sequence, self.tokens_per_step + advance.lookahead)
+        sequence.unsampled = advance.sample and not tokens
         guessed = advance.lookahead if tokens else 0  # and always rightly
         self._write(sequence, range(end, end + guessed))
         scores = [self._score(sequence, t) for t in tokens if sequence.admit.logprobs is not None]
         return Output(advance.sequence, end + guessed, tokens, scores, prompt_scores, None, guessed)
+
+    def _move_state(self, sequence, start, end):
+        slot = sequence.admit.state
+        assert slot < self.ready.num_states
+        assert not start or self._states[slot] == sequence.hash_through(start - 1), "wrong state"
+        self._states[slot] = sequence.hash_through(end - 1)
 
     def _write(self, sequence, positions):
         size = self.ready.block_size

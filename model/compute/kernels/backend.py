@@ -5,6 +5,7 @@ primitives. The two blocks are the halves of a decoder layer built from them, wh
 fuse; each ends where tensor-parallel ranks would sum.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -61,6 +62,34 @@ class Attention:
     window: int | None = None  # how many tokens a query sees, its own included
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
+    sinks: Tensor | None = None  # [queries]: a score in each softmax that has no value
+    latent: int | None = None  # no values are given or stored: they are this much of each key
+
+
+@dataclass(frozen=True, slots=True)
+class Activation:
+    """(up + offset) * gate * sigmoid(alpha * gate), once gate and |up| are capped at `limit`."""
+
+    limit: float = math.inf
+    alpha: float = 1.0
+    offset: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Expert:
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    biases: tuple[Tensor, Tensor, Tensor] | None = None
+
+
+class Mixture(Protocol):
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, /) -> Tensor:
+        """Each token's weighted sum over its experts.
+
+        `chosen` is int32 [tokens, k], where -1 is none, and `weights` has the same shape.
+        """
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +97,7 @@ class Step:
     """What every layer's attention shares in one forward pass."""
 
     batch: Batch
-    rotation: Tensor  # [tokens, head_dim]: cosines, then sines
+    rotation: Tensor | None  # [tokens, head_dim]: cosines, then sines; None if rotated already
     pool: Tensor  # uint8 [blocks, layers, `Backend.kv_bytes`]; unused slots may hold anything
 
 
@@ -91,6 +120,9 @@ class Backend(Protocol[L, S]):
     def name(self) -> str: ...
 
     @property
+    def device(self) -> torch.device: ...
+
+    @property
     def precision(self) -> torch.dtype:
         """Of the weights: int4, int8, or a float type."""
 
@@ -100,7 +132,12 @@ class Backend(Protocol[L, S]):
     def vocabulary(self, matrix: Matrix) -> L:
         """An embedding table or an output head, in `vocabulary_precision`."""
 
-    def kv_bytes(self, heads: Heads) -> int:
+    def experts(self, experts: Sequence[Expert], activation: Activation) -> Mixture: ...
+
+    def reserve(self, size: int) -> Tensor:
+        """`size` bytes on the device, for KV or state."""
+
+    def kv_bytes(self, heads: Heads, latent: bool = False) -> int:
         """Of one block in one layer."""
 
     def prepare(self, step: Step) -> S: ...

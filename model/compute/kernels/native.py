@@ -18,13 +18,17 @@ from model.compute.kernels import library
 from model.compute.kernels.backend import (
     BLOCK_SIZE,
     QUANTIZED,
+    Activation,
     Attention,
+    Expert,
     Matrix,
+    Mixture,
     Norm,
     Step,
     row_slices,
     vocabulary_precision,
 )
+from model.compute.kernels.reference import LoopedMixture
 from model.compute.pages import Arena, reserve
 
 _NO_WINDOW = 2**31 - 1
@@ -114,6 +118,7 @@ class NativeBackend:
     ) -> None:
         self.name = f"{instruction_set} {library.digest(instruction_set)}"
         self.precision = precision
+        self.device = torch.device("cpu")
         self._engine = Engine(instruction_set, precision, threads, store or Arena())
 
     def linear(self, matrices: Sequence[Matrix], bias: Tensor | None = None) -> NativeLinear:
@@ -122,11 +127,17 @@ class NativeBackend:
     def vocabulary(self, matrix: Matrix) -> NativeLinear:
         return NativeLinear(self._engine, [matrix], None, vocabulary_precision(self.precision))
 
-    def kv_bytes(self, heads: Heads) -> int:
+    def experts(self, experts: Sequence[Expert], activation: Activation) -> Mixture:
+        return LoopedMixture(self.linear, experts, activation)
+
+    def reserve(self, size: int) -> Tensor:
+        return reserve(size)
+
+    def kv_bytes(self, heads: Heads, latent: bool = False) -> int:
         return heads.kv * int(self._engine.kernels.kv_head_bytes(self._engine.handle, heads.dim))
 
     def prepare(self, step: Step) -> NativeStep:
-        batch, tokens = step.batch, len(step.batch.positions)
+        batch, rotation, tokens = step.batch, step.rotation, len(step.batch.positions)
         sequences, width = batch.block_tables.shape
         _check_range("block", batch.block_tables, len(step.pool))
         _check_range("position", batch.positions, width * BLOCK_SIZE)
@@ -135,7 +146,7 @@ class NativeBackend:
             _address(batch.positions, tokens, dtype=torch.int32),
             _address(batch.query_starts, sequences + 1, dtype=torch.int32),
             _address(batch.block_tables, sequences, width, dtype=torch.int32),
-            _address(step.rotation, tokens, step.rotation.shape[1]),
+            None if rotation is None else _address(rotation, tokens, rotation.shape[1]),
             step.pool.data_ptr(),
             *step.pool.stride()[:2],
             *(tokens, sequences, width),

@@ -13,13 +13,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from model.architecture import Heads
+from model.compute import pages
 from model.compute.kernels import int4, int8
 from model.compute.kernels.backend import (
     BLOCK_SIZE,
     QUANTIZED,
+    Activation,
     Attention,
+    Expert,
     Linear,
     Matrix,
+    Mixture,
     Norm,
     Step,
     row_slices,
@@ -73,10 +77,42 @@ class QuantizedLinear:
         return int8.rotate(rotated).flatten(1)[:, : self._inputs].contiguous()
 
 
+class LoopedMixture:
+    """One expert at a time, on any backend's linear layers."""
+
+    def __init__(
+        self,
+        linear: Callable[[Sequence[Matrix], Tensor | None], Linear],
+        experts: Sequence[Expert],
+        activation: Activation,
+    ) -> None:
+        self._activation = activation
+        self._experts = [
+            [
+                linear([matrix], bias)
+                for matrix, bias in zip((e.gate, e.up, e.down), e.biases or [None] * 3, strict=True)
+            ]
+            for e in experts
+        ]
+
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        out = torch.zeros_like(x)
+        for index in sorted(set(chosen.flatten().tolist()) - {-1}):
+            gate, up, down = self._experts[index]
+            tokens, choices = torch.where(chosen == index)
+            inner = activate(gate(x[tokens]), up(x[tokens]), self._activation)
+            out.index_add_(0, tokens, down(inner) * weights[tokens, choices, None])
+        return out
+
+
 @dataclass(frozen=True, slots=True)
 class ReferenceBackend:
     precision: torch.dtype
     name: str = "torch"
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
 
     def linear(self, matrices: Sequence[Matrix], bias: Tensor | None = None) -> Linear:
         if self.precision in QUANTIZED:
@@ -86,8 +122,14 @@ class ReferenceBackend:
     def vocabulary(self, matrix: Matrix) -> Linear:
         return replace(self, precision=vocabulary_precision(self.precision)).linear([matrix])
 
-    def kv_bytes(self, heads: Heads) -> int:
-        return BLOCK_SIZE * 2 * heads.kv * heads.dim * self._kv_dtype.itemsize
+    def experts(self, experts: Sequence[Expert], activation: Activation) -> Mixture:
+        return LoopedMixture(self.linear, experts, activation)
+
+    def reserve(self, size: int) -> Tensor:
+        return pages.reserve(size)
+
+    def kv_bytes(self, heads: Heads, latent: bool = False) -> int:
+        return BLOCK_SIZE * (1 if latent else 2) * heads.kv * heads.dim * self._kv_dtype.itemsize
 
     def prepare(self, step: Step) -> Step:
         return step
@@ -125,7 +167,14 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
 
 
-def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    return (up + activation.offset) * gate * torch.sigmoid(activation.alpha * gate)
+
+
+def _rotate(heads: Tensor, rotation: Tensor | None) -> Tensor:
+    if rotation is None:
+        return heads
     cos, sin = rotation[:, None].chunk(2, dim=-1)
     low, high = heads.chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
@@ -133,11 +182,11 @@ def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
 
 def _paged_attention(attention: Attention, dtype: torch.dtype, qkv: Tensor, step: Step) -> Tensor:
     heads, batch = attention.heads, step.batch
-    sizes = [heads.queries, heads.kv, heads.kv]
+    sizes = [heads.queries, heads.kv, 0 if attention.latent else heads.kv]
     q, k, v = torch.split(qkv.view(len(qkv), sum(sizes), heads.dim), sizes, dim=1)
     q = _rotate(rms_norm(q, attention.query_norm), step.rotation)
     k = _rotate(rms_norm(k, attention.key_norm), step.rotation)
-    kv = torch.stack([k, v], dim=1).to(dtype)
+    kv = torch.stack([k] if attention.latent else [k, v], dim=1).to(dtype)
     pool = torch.unflatten(
         step.pool[:, attention.layer].view(dtype), 1, (BLOCK_SIZE, *kv.shape[1:])
     )
@@ -150,18 +199,26 @@ def _paged_attention(attention: Attention, dtype: torch.dtype, qkv: Tensor, step
     # All stores come first: a sequence may read a block that a batch mate fills in this step.
     for span, positions, table in sequences:
         pool[table[positions // BLOCK_SIZE], positions % BLOCK_SIZE] = kv[span]
-    out = torch.empty_like(q)
+    out = q.new_empty(len(q), heads.queries, attention.latent or heads.dim)
     for span, positions, table in sequences:
         window = attention.window or int(positions[-1]) + 1
         seen = torch.arange(max(0, int(positions[0]) - window + 1), int(positions[-1]) + 1)
-        keys, values = pool[table[seen // BLOCK_SIZE], seen % BLOCK_SIZE].float().unbind(1)
+        stored = pool[table[seen // BLOCK_SIZE], seen % BLOCK_SIZE].float()
+        keys, values = stored[:, 0], stored[:, -1, :, : attention.latent]
         age = positions[:, None] - seen
-        out[span] = _attend(q[span], keys, values, visible=(age >= 0) & (age < window))
+        out[span] = _attend(attention, q[span], keys, values, (age >= 0) & (age < window))
     return out.flatten(1)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    """All three are [tokens, heads, head_dim], as is the result."""
+def _attend(attention: Attention, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """All three are [tokens, heads, width], as is the result."""
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    out = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    mask = visible
+    if attention.sinks is not None:  # one more key, with a fixed score and a value of zero
+        k, v = (functional.pad(x, (0, 0, 0, 1)) for x in (k, v))
+        mask = torch.where(visible, 0.0, -torch.inf).expand(q.shape[1], -1, -1)
+        mask = torch.cat([mask, attention.sinks[:, None, None].expand(-1, len(visible), 1)], dim=2)
+    out = functional.scaled_dot_product_attention(
+        q, k, v, mask, scale=attention.scale, enable_gqa=True
+    )
     return out[0].transpose(0, 1)

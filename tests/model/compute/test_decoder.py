@@ -109,7 +109,7 @@ class TestOneNetwork:
         folder, long, _ = checkpoint
         network = build(folder, backend)
         run(network, (LONG[:40], 0, [0, 1]))
-        network.copy_block(1, 2)
+        network.block(2).copy_(network.block(1))
         assert_close(run(network, (LONG[40:], 40, [0, 2, 3])), long[40:])
 
     def test_a_blocks_bytes_carry_on_in_another_network(self, checkpoint, backend):

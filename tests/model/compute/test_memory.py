@@ -6,7 +6,8 @@ from model.compute.memory import memory_for_kv, size_kv_pool
 from model.errors import StartupError
 
 MIB, GIB = 2**20, 2**30
-NETWORK = SimpleNamespace(context_length=8192, block_size=16, block_bytes=2 * MIB)  # 1 GiB for all
+# A full context takes 1 GiB.
+NETWORK = SimpleNamespace(context_length=8192, block_size=16, block_bytes=2 * MIB, state_bytes=0)
 
 
 def test_what_the_weights_leave_is_for_kv():
@@ -54,3 +55,14 @@ def test_a_context_beyond_the_models_is_refused():
 def test_a_pool_of_no_blocks_is_refused():
     with pytest.raises(StartupError, match="raise --kv-memory"):
         size_kv_pool(NETWORK, 8 * GIB, 4096, None)
+
+
+@pytest.mark.parametrize(
+    ("kv_memory", "states", "context"),
+    [(4 * GIB, 128, 8192), (GIB + GIB // 2, 32, 8192), (GIB // 2, 8, 3072), (GIB // 16, 2, 256)],
+)
+def test_states_and_blocks_share_one_budget(kv_memory, states, context):
+    network = SimpleNamespace(**vars(NETWORK) | {"state_bytes": GIB // 64})
+    pool = size_kv_pool(network, 8 * GIB, kv_memory, None)
+    assert (pool.num_states, pool.context_length) == (states, context)
+    assert pool.num_states * GIB // 64 + pool.num_blocks * network.block_bytes == kv_memory

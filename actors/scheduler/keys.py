@@ -1,0 +1,39 @@
+"""Names for prefixes, the same in every process.
+
+Each block's key hashes its tokens and its parent's key, back to a root that names the weights, any
+media, and the owner: hits are reported, so a shared cache would let one key spell out another's
+prompts.
+"""
+
+from array import array
+from hashlib import blake2b
+
+from actors.job import Caller
+from model.protocol import Ready
+from model.text.prompt import Prompt
+
+
+class Keys:
+    """`keys[n]` names the first n blocks of `tokens`, a list that only ever grows."""
+
+    def __init__(self, worker: Ready, prompt: Prompt, tokens: list[int], caller: Caller) -> None:
+        parts = (worker.fingerprint.encode(), caller.owner.encode(), *prompt.media)
+        self._keys = [_digest(b"".join(map(_digest, parts)))]
+        self._tokens = tokens
+        self._size = worker.block_size
+
+    def __getitem__(self, count: int) -> bytes:
+        for index in range(len(self._keys) - 1, count):
+            self._keys.append(self.through(index, (index + 1) * self._size))
+        return self._keys[count]
+
+    def through(self, index: int, end: int) -> bytes:
+        """Name the first `end` tokens, the last of which is in the block at `index`."""
+        return _digest(self[index] + array("I", self._tokens[index * self._size : end]).tobytes())
+
+    def first(self, count: int) -> list[bytes]:
+        return [self[index + 1] for index in range(count)]
+
+
+def _digest(data: bytes) -> bytes:
+    return blake2b(data, digest_size=16).digest()

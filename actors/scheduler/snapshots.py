@@ -1,0 +1,215 @@
+"""The prefix cache for models that keep state beside their blocks: DeepSeek-V4 and the hybrids.
+
+A state can't be wound back, so a prompt resumes only where a snapshot was taken: at the end of the
+system text, of a prompt or of a reply, or at an interval. Chunks end at those places, and the next
+plan copies the state before it moves on. A sequence that ends leaves its own slot as a snapshot.
+
+An admitted sequence claims the snapshots that it is about to take of its prompt. Others that could
+resume there wait for it, unless their priority is higher, and take over if the claim is dropped.
+"""
+
+from collections.abc import Iterable
+
+from actors.job import Caller, Priority
+from actors.scheduler.cache import CacheStatistics, Match
+from actors.scheduler.keys import Keys
+from actors.scheduler.vault import Snapshot, Vault
+from model.protocol import CacheOperation, CopyBlock, CopyState, Ready
+from model.text.prompt import Prompt
+
+INTERVAL = 2048  # tokens
+
+
+class SnapshotCache:
+    def __init__(self, worker: Ready, interval: int = INTERVAL) -> None:
+        self.block_size = worker.block_size
+        self.interval = interval
+        self.vault = Vault(worker.num_blocks, worker.num_states)
+        self.claims: dict[SnapshotLease, dict[int, bytes]] = {}  # keys, by position
+        self._worker = worker
+
+    def lease(self, prompt: Prompt, tokens: list[int], caller: Caller) -> "SnapshotLease":
+        keys = Keys(self._worker, prompt, tokens, caller)
+        # The next turn may rewrite the generation suffix, and the last token is never skipped.
+        last = len(prompt.tokens) - 1
+        landmarks = {min(prompt.system_end, last), min(prompt.suffix_start or last, last)} - {0}
+        return SnapshotLease(self, tokens, keys, landmarks, caller.priority)
+
+    def take_operations(self) -> list[CacheOperation]:
+        return []
+
+    def forget(self, keys: Iterable[bytes]) -> None:
+        """Nothing is saved to disk."""
+
+    def flush(self) -> None:
+        self.vault.flush()
+
+    def reset(self, worker: Ready) -> None:
+        assert not self.vault.held_blocks and not self.vault.held_states
+        self.vault = Vault(worker.num_blocks, worker.num_states)
+
+    def statistics(self) -> CacheStatistics:
+        vault = self.vault
+        return CacheStatistics(
+            blocks=vault.num_blocks,
+            held_blocks=vault.held_blocks,
+            idle_blocks=vault.idle_blocks,
+            block_tokens=self.block_size,
+            disk_blocks=0,
+            held_states=vault.held_states,
+            snapshots=vault.snapshots,
+        )
+
+
+class SnapshotLease:
+    def __init__(
+        self,
+        cache: SnapshotCache,
+        tokens: list[int],
+        keys: Keys,
+        landmarks: set[int],
+        priority: Priority,
+    ) -> None:
+        self.state = 0
+        self.priority = priority
+        self._cache = cache
+        self._size = cache.block_size
+        self._tokens = tokens
+        self._keys = keys
+        self._landmarks = landmarks
+        self._blocks: list[int] = []
+        self._blocks_told = 0
+        self._planned = 0  # where the state will be, if every plan goes through
+        self._computed: int | None = None  # where the last step left it; None before the first
+        self._source: Snapshot | None = None  # open until the step that copies it returns
+        self._taken: list[Snapshot] = []  # by plans that are still in flight
+        self._visited = 0  # the furthest start of a chunk
+        self._operations: list[CacheOperation] = []
+
+    def match(self) -> Match:
+        position = snapshot.position if (snapshot := self._furthest()) else 0
+        pending = any(
+            position < claimed < len(self._tokens) and key == self._key(claimed)
+            for leader, claims in self._cache.claims.items()
+            if leader.priority <= self.priority
+            for claimed, key in claims.items()
+        )
+        return Match(position, pending)
+
+    def admit(self, *, reuse: bool) -> int | None:
+        vault, needed = self._cache.vault, self._blocks_for(len(self._tokens))
+        if not vault.has_state:
+            return None
+        source = self._furthest() if reuse else None
+        if source and vault.spare_blocks(source.blocks) < needed - source.position // self._size:
+            source = None
+        if source is None and vault.spare_blocks() < needed:
+            return None
+        if source is None:
+            self.state = vault.allocate_state()
+            self.reserve(len(self._tokens))
+        else:
+            self._resume(source)
+        self._planned = self._visited = source.position if source else 0
+        ahead = (position for position in self._landmarks if position > self._planned)
+        self._cache.claims[self] = {position: self._key(position) for position in ahead}
+        return self._planned
+
+    def reserve(self, length: int) -> bool:
+        needed = self._blocks_for(length) - len(self._blocks)
+        if needed > self._cache.vault.spare_blocks():
+            return False
+        self._blocks += [self._cache.vault.allocate_block() for _ in range(needed)]
+        return True
+
+    def chunk_end(self, start: int, limit: int) -> int:
+        vault, interval = self._cache.vault, self._cache.interval
+        wanted = start in self._landmarks or start % interval == 0
+        # A position comes twice while a grammar compiles, and the state has passed it by then.
+        wanted &= start > self._visited
+        self._visited = max(self._visited, start)
+        # Past the known tokens, the plan before this one may yet fail to sample.
+        if wanted and start < len(self._tokens) and vault.has_state:
+            self._taken.append(self._snapshot(start, vault.allocate_state()))
+            self._operations.append(CopyState(self.state, self._taken[-1].state))
+        stops = [position for position in self._landmarks if position > start]
+        self._planned = min(limit, start - start % interval + interval, *stops)
+        return self._planned
+
+    def rival(self, position: int) -> list[int]:
+        return []
+
+    def take_changes(self) -> tuple[list[int], list[CacheOperation]]:
+        blocks, self._blocks_told = self._blocks[self._blocks_told :], len(self._blocks)
+        operations, self._operations = self._operations, []
+        return blocks, operations
+
+    def commit(self, computed: int) -> None:
+        self._computed = computed
+        self._close_source()
+        self._publish(before=computed)
+        claims = self._cache.claims[self]
+        for position in [position for position in claims if position < computed]:
+            del claims[position]
+
+    def release(self) -> None:
+        if self._cache.claims.pop(self, None) is None:
+            return
+        vault, computed = self._cache.vault, self._computed or 0
+        self._close_source()
+        self._publish(before=computed + 1)  # an abandoned step still makes its copies
+        for snapshot in self._taken:
+            vault.release_state(snapshot.state)
+        if self._computed == self._planned:
+            vault.keep(self._snapshot(computed, self.state), landmark=True)
+        else:
+            vault.release_state(self.state)
+        vault.release(self._blocks)
+        self._blocks, self._taken, self._operations = [], [], []
+        self._blocks_told, self._computed = 0, None
+
+    def _resume(self, source: Snapshot) -> None:
+        vault, full = self._cache.vault, source.position // self._size
+        vault.open(source)
+        self._source, self._blocks = source, source.blocks[:full]
+        vault.hold(self._blocks)
+        self.reserve(len(self._tokens))
+        if full < len(source.blocks):
+            self._operations.append(CopyBlock(source.blocks[full], self._blocks[full]))
+        if vault.has_state:
+            self.state = vault.allocate_state()
+            self._operations.append(CopyState(source.state, self.state))
+        else:
+            self.state = vault.consume(source)
+
+    def _furthest(self) -> Snapshot | None:
+        for count in reversed(range((len(self._tokens) - 1) // self._size + 1)):
+            usable = [
+                snapshot
+                for snapshot in self._cache.vault.under(self._keys[count])
+                if snapshot.position < len(self._tokens)
+                and snapshot.key == self._key(snapshot.position)
+            ]
+            if usable:
+                return max(usable, key=lambda snapshot: snapshot.position)
+        return None
+
+    def _publish(self, before: int) -> None:
+        while self._taken and self._taken[0].position < before:
+            snapshot = self._taken.pop(0)
+            self._cache.vault.keep(snapshot, landmark=snapshot.position in self._landmarks)
+
+    def _snapshot(self, position: int, state: int) -> Snapshot:
+        parent, blocks = self._keys[position // self._size], self._blocks_for(position)
+        return Snapshot(parent, self._key(position), position, state, self._blocks[:blocks])
+
+    def _key(self, position: int) -> bytes:
+        return self._keys.through(position // self._size, position)
+
+    def _blocks_for(self, length: int) -> int:
+        return -(-length // self._size)
+
+    def _close_source(self) -> None:
+        if self._source:
+            self._cache.vault.close(self._source)
+            self._source = None

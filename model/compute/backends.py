@@ -1,0 +1,103 @@
+"""Which kernels run the model, on which device, and in what precision."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from model.compute.kernels import int4, library
+from model.compute.kernels.backend import QUANTIZED, Backend
+from model.compute.kernels.native import NativeBackend
+from model.compute.kernels.packed_cache import PackedCache
+from model.compute.kernels.reference import ReferenceBackend
+from model.folder import weights_identity
+from model.protocol import Device, Dtype, Quantize
+
+
+class Platform(Protocol):
+    """A choice that has been made, and has cost nothing yet."""
+
+    precision: torch.dtype
+    fast: bool  # False for the torch twins
+    notes: tuple[str, ...]
+
+    def open(self, folder: Path, threads: int, cache: Path | None) -> Backend[Any, Any]:
+        """Also sets how many threads torch uses, in the whole process."""
+
+    def loaded(self) -> tuple[str, ...]:
+        """Called once the network is built. Returns more notes."""
+
+
+def choose_platform(
+    stored: torch.dtype, quantize: Quantize, dtype: Dtype, device: Device = "auto"
+) -> Platform:
+    """`stored` is the precision of the checkpoint's embedding."""
+    return Cpu(stored, quantize, dtype)
+
+
+class Cpu:
+    def __init__(self, stored: torch.dtype, quantize: Quantize, dtype: Dtype) -> None:
+        self._store: PackedCache | None = None
+        self._instruction_set: str | None = None
+        try:
+            best = library.runnable()[-1]
+            library.load(best)
+            self._instruction_set = best
+            kernels = f"Native CPU kernels are in use ({library.INSTRUCTION_SETS[best]})."
+        except library.Unavailable as reason:
+            kernels = f"The slow path is in use: {reason}."
+        self.fast = self._instruction_set is not None
+        # In plain torch int8 costs accuracy and gains no speed, so there it has to be asked for.
+        if quantize in ("int8", "int4") or (quantize == "auto" and self.fast):
+            self.precision = int4.DTYPE if quantize == "int4" else torch.int8
+            note = (
+                f"Weights are quantized to {_name(self.precision)}; "
+                "--quantize none keeps the checkpoint's precision."
+            )
+        else:
+            asked = {"auto": stored, "float32": torch.float32, "bfloat16": torch.bfloat16}
+            self.precision = asked[dtype]
+            note = f"Weights are {_name(self.precision)}, not quantized."
+        self.notes: tuple[str, ...] = (note, kernels)
+
+    def open(self, folder: Path, threads: int, cache: Path | None) -> Backend[Any, Any]:
+        if self._instruction_set is None:
+            torch.set_num_threads(threads)
+            return ReferenceBackend(self.precision)
+        torch.set_num_threads(1)  # Its threads spin after each operator, on the cores that we need.
+        if cache is not None and self.precision in QUANTIZED:
+            self._store = _open_cache(cache, folder, self._instruction_set, self.precision, threads)
+        return NativeBackend(self._instruction_set, self.precision, threads, self._store)
+
+    def loaded(self) -> tuple[str, ...]:
+        return () if self._store is None else (_update_cache(self._store),)
+
+
+def _open_cache(
+    cache: Path, folder: Path, instruction_set: str, precision: torch.dtype, threads: int
+) -> PackedCache:
+    """The name leaves out what goes stale, so that a new file takes the old one's place."""
+    place = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
+    version = f"{weights_identity(folder).hex()} {library.digest(instruction_set)}"
+    return PackedCache(
+        cache / f"{place}-{_name(precision)}-{instruction_set}.packed", version, threads
+    )
+
+
+def _update_cache(store: PackedCache) -> str:
+    if not store.misses:
+        return f"Quantized weights are mapped from {store.file}."
+    try:
+        store.save()
+    except OSError as error:
+        return (
+            f"Quantized weights can't be kept in {store.file.parent} ({error.strerror}), so the "
+            "next start will quantize them again; --cache-dir chooses another folder."
+        )
+    return f"Quantized weights are kept for the next start in {store.file}."
+
+
+def _name(precision: torch.dtype) -> str:
+    return str(precision).removeprefix("torch.")
