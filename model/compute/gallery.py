@@ -1,0 +1,121 @@
+"""The embeddings of images' tiles, made when their positions are first needed.
+
+A tile is about a second's work on two cores, which is longer than a step may be. So each step
+spends a slice of time on tiles, and a chunk ends before the first tile that is not ready.
+"""
+
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from torch import Tensor
+
+from model.compute.network import never
+from model.protocol import Tile
+
+_SLICE_SECONDS = 0.25
+_REMEMBERED_BYTES = 64 * 2**20
+
+Encoding = Generator[None, None, Tensor]
+
+
+@runtime_checkable
+class Sighted(Protocol):
+    """What a `Network` that takes images has beside."""
+
+    tile_bytes: int
+    tile_tokens: int
+
+    def encode(self, pixels: bytes) -> Encoding:
+        """Yields wherever it may be paused or dropped, and returns [tile_tokens, hidden]."""
+
+
+@dataclass(slots=True)
+class _Entry:
+    tile: Tile
+    encoding: Encoding | None = None
+    rows: Tensor | None = None
+
+
+class Album:
+    """The tiles that one sequence has yet to pass."""
+
+    def __init__(self, tiles: Sequence[Tile]) -> None:
+        self.entries = deque(map(_Entry, tiles))
+        self.stopped_at: int | None = None  # where its last chunk was cut short
+
+    def embedded(self, start: int, end: int) -> Iterator[tuple[int, Tensor]]:
+        """Each run of these positions that a tile fills: its first position, and its rows."""
+        for entry in self.entries:
+            first = entry.tile.start
+            if first >= end:
+                return
+            assert entry.rows is not None
+            yield max(first, start), entry.rows[max(0, start - first) : end - first]
+
+
+class Gallery:
+    def __init__(self, network: object, clock: Callable[[], float] = time.monotonic) -> None:
+        self._network = network
+        self._clock = clock
+        self._recent: OrderedDict[bytes, Tensor] = OrderedDict()  # the oldest first
+        self._deadline: float | None = None  # of this step's slice, once that has begun
+        self._is_abandoned: Callable[[], bool] = never
+
+    def album(self, tiles: Sequence[Tile]) -> Album:
+        network = self._network
+        for tile in tiles:
+            if not isinstance(network, Sighted):
+                raise ValueError("this network takes no images")
+            if (len(tile.pixels), tile.tokens) != (network.tile_bytes, network.tile_tokens):
+                raise ValueError("a tile is not of the size that the network takes")
+        return Album(tiles)
+
+    def begin_step(self, is_abandoned: Callable[[], bool]) -> None:
+        self._deadline, self._is_abandoned = None, is_abandoned
+
+    def reach(self, album: Album, start: int, end: int) -> int:
+        """Work on the tiles among these positions, and return where the chunk can end."""
+        if album.stopped_at is not None and start > album.stopped_at:
+            return start  # planned ahead, on positions that the step before didn't get to
+        album.stopped_at = None
+        while album.entries and album.entries[0].tile.end <= start:
+            album.entries.popleft()
+        for entry in album.entries:
+            if entry.tile.start >= end:
+                break
+            if not self._finish(entry):
+                album.stopped_at = max(start, entry.tile.start)
+                return album.stopped_at
+        return end
+
+    def _finish(self, entry: _Entry) -> bool:
+        key = entry.tile.key
+        if entry.rows is None and key in self._recent:
+            self._recent.move_to_end(key)
+            entry.encoding, entry.rows = None, self._recent[key]
+        while entry.rows is None and self._has_time():
+            if entry.encoding is None:
+                assert isinstance(self._network, Sighted)
+                entry.encoding = self._network.encode(entry.tile.pixels)
+            try:
+                next(entry.encoding)
+            except StopIteration as done:
+                entry.rows = self._remember(key, done.value)
+        return entry.rows is not None
+
+    def _has_time(self) -> bool:
+        if self._is_abandoned():
+            return False
+        if self._deadline is None:
+            self._deadline = self._clock() + _SLICE_SECONDS
+            return True
+        return self._clock() < self._deadline
+
+    def _remember(self, key: bytes, rows: Tensor) -> Tensor:
+        self._recent[key] = rows
+        if len(self._recent) * rows.nbytes > _REMEMBERED_BYTES:
+            self._recent.popitem(last=False)
+        return rows
