@@ -64,14 +64,13 @@ class Gallery:
         self._deadline: float | None = None  # of this step's slice, once that has begun
         self._is_abandoned: Callable[[], bool] = never
 
-    def album(self, tiles: Sequence[Tile]) -> Album:
+    def check(self, tiles: Sequence[Tile]) -> None:
         network = self._network
         for tile in tiles:
             if not isinstance(network, Sighted):
                 raise ValueError("this network takes no images")
             if (len(tile.pixels), tile.tokens) != (network.tile_bytes, network.tile_tokens):
                 raise ValueError("a tile is not of the size that the network takes")
-        return Album(tiles)
 
     def begin_step(self, is_abandoned: Callable[[], bool]) -> None:
         self._deadline, self._is_abandoned = None, is_abandoned
