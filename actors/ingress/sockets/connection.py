@@ -8,9 +8,9 @@ import trio
 from hypercorn.typing import ASGIReceiveCallable, WebsocketScope
 from wsproto.frame_protocol import CloseReason
 
+from actors.ingress.socket_stream import SOCKET_DROP, SOCKET_HEARD
 from actors.ingress.sockets import limits
 from actors.ingress.sockets.outbox import Outbox, Send
-from actors.ingress.workarounds import SOCKET_DROP, SOCKET_HEARD
 from wire.errors import ApiError, InternalError, TooLarge
 from wire.payload import parse_body
 from wire.request import Json
