@@ -8,7 +8,7 @@ import trio
 
 from actors.job import Events
 from wire.dialect import Encoder
-from wire.errors import InternalError
+from wire.errors import ApiError, InternalError
 from wire.events import CallArguments, Event, Failed, ReasoningDelta, TextDelta
 from wire.request import Json
 from wire.sse import Frame
@@ -20,12 +20,17 @@ Write = Callable[[list[Frame]], Awaitable[None]]
 
 async def emit_whole(events: Events, encoder: Encoder) -> Json:
     events.trace.call_ids = encoder.call_ids
-    async for gathered in events:
-        for event in _merge(gathered):
-            if isinstance(event, Failed):
-                raise event.error
-            encoder.feed(event)
-    return encoder.whole()
+    try:
+        async for gathered in events:
+            for event in _merge(gathered):
+                if isinstance(event, Failed):
+                    raise event.error
+                encoder.feed(event)
+        return encoder.whole()
+    except ApiError:
+        raise
+    except Exception:
+        raise _fail(events).error from None
 
 
 async def emit_stream(events: Events, encoder: Encoder, write: Write, keep_alive: float) -> None:
@@ -43,13 +48,17 @@ async def emit_stream(events: Events, encoder: Encoder, write: Write, keep_alive
             for event in _merge(gathered or ()):
                 frames += encoder.feed(event)
         except Exception:
-            logger.exception("%s failed in its encoder", events.id)
-            events.outcome = Failed(InternalError())
-            frames += encoder.feed(events.outcome)
+            frames += encoder.feed(_fail(events))
         if frames:
             await write(frames)
         if frames or gathered is None:
             quiet_until = trio.current_time() + keep_alive
+
+
+def _fail(events: Events) -> Failed:
+    logger.exception("%s failed in its encoder", events.id)
+    events.outcome = failure = Failed(InternalError())
+    return failure
 
 
 def _merge(events: Iterable[Event]) -> Iterator[Event]:

@@ -153,6 +153,9 @@ class TokenizerActor:
             )
         except ApiError as error:
             return error
-        except Exception:
+        except BaseException as error:
+            # A panic in a Rust library is no `Exception`, and each has its own class for it.
+            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+                raise
             logger.exception("%s failed in the tokenizer", job.id)
             return InternalError()

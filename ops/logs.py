@@ -1,10 +1,15 @@
-"""The log's two spellings. Either way a record can't pass for another, or drive a terminal."""
+"""The log's two spellings. Either way a record can't pass for another, or drive a terminal.
+
+An exception's message may quote a prompt or a key, so only the debug level shows it.
+"""
 
 import json
 import logging
 import re
+import traceback
+from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal
 
 LogFormat = Literal["plain", "json"]
 LogLevel = Literal["debug", "info", "warning", "error"]
@@ -12,7 +17,28 @@ LogLevel = Literal["debug", "info", "warning", "error"]
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
 
 
-class PlainFormatter(logging.Formatter):
+class _Formatter(logging.Formatter):
+    def __init__(self, *, discreet: bool = True) -> None:
+        super().__init__()
+        self._discreet = discreet
+
+    def formatException(self, exc_info: Any) -> str:
+        if not self._discreet or exc_info[1] is None:
+            return super().formatException(exc_info)
+        return "".join(_without_messages(traceback.TracebackException(*exc_info))).rstrip()
+
+
+def _without_messages(failure: traceback.TracebackException) -> Iterator[str]:
+    cause = failure.__cause__ or (None if failure.__suppress_context__ else failure.__context__)
+    for inner in filter(None, (cause, *(failure.exceptions or ()))):
+        yield from _without_messages(inner)
+    yield "Traceback (most recent call last):\n"
+    yield from failure.stack.format()
+    name = getattr(failure, "exc_type_str", None) or failure.exc_type.__qualname__  # 3.13, or older
+    yield f"{name} (--log-level debug shows its message)\n"
+
+
+class PlainFormatter(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
         lines = [f"{self.formatTime(record, '%F %T')} {record.levelname} {record.getMessage()}"]
         if record.exc_info:
@@ -20,7 +46,7 @@ class PlainFormatter(logging.Formatter):
         return "\n".join(_CONTROLS.sub(lambda c: ascii(c[0])[1:-1], line) for line in lines)
 
 
-class JsonFormatter(logging.Formatter):
+class JsonFormatter(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -36,7 +62,8 @@ class JsonFormatter(logging.Formatter):
 
 def configure_logging(format: LogFormat, level: LogLevel) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonFormatter() if format == "json" else PlainFormatter())
+    formatter = JsonFormatter if format == "json" else PlainFormatter
+    handler.setFormatter(formatter(discreet=level != "debug"))
     logger = logging.getLogger("tercet")
     logger.addHandler(handler)
     logger.setLevel(level.upper())

@@ -165,7 +165,7 @@ class Settings(BaseSettings):
     log_format: LogFormat = "plain"
     """plain, or one JSON object a line."""
     log_level: LogLevel = "info"
-    """debug adds a line for each request to /health and /metrics."""
+    """debug adds /health and /metrics, and exceptions' messages, which may quote a prompt."""
     console: bool = True
     """Let `tercet console` attach, by a Unix socket that only this user can open."""
     console_dir: Folder | None = None
