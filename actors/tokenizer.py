@@ -19,7 +19,7 @@ from actors.trace import Mark
 from model.protocol import Ready
 from model.sampling import Defaults
 from model.text.grammar import Grammars
-from model.text.oversize import hopeless_length
+from model.text.oversize import counting_limit, hopeless_length
 from model.text.prompt import Prompt
 from model.text.text_model import TextModel
 from wire.errors import ApiError, ContextOverflow, InternalError
@@ -29,7 +29,6 @@ from wire.request import Conversation, Request, Source
 logger = logging.getLogger("tercet.tokenizer")
 
 _LANES = 4
-_ALWAYS_COUNTED = 2**17  # tokens, however small the context
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +61,7 @@ class Preparer:
     def render(self, request: Request) -> Prompt:
         """Give the prompt that a request with one source would have, even if it doesn't fit."""
         (source,) = request.sources
-        limit = max(self._ready.context_length, _ALWAYS_COUNTED)
+        limit = counting_limit(self._ready.context_length)
         return self._render(self._with_defaults(source), request, limit)
 
     def _with_defaults(self, source: Source) -> Source:

@@ -7,12 +7,11 @@ from pydantic import Field
 
 from wire.body import Body, Items
 from wire.errors import Unsupported
+from wire.limits import MAX_N, MAX_STOP_LENGTH, MAX_STOPS
 from wire.openai import SamplingBody
 from wire.request import Json, JsonObject, JsonSchema, Lark, OutputFormat, Regex
 
-MAX_N = 128
-
-_Stop = Annotated[str, Field(max_length=1024)]
+_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 # Other servers' extras that change the result. To ignore one would be to answer something else.
 _FOREIGN_FIELDS = {
@@ -79,7 +78,7 @@ class ChoicesBody(SamplingBody):
     model: str | None = Field(None, description="Any name gets the served model.")
     max_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1, le=MAX_N)
-    stop: _Stop | Annotated[Items[_Stop], Field(max_length=64)] = Field(default_factory=list)
+    stop: _Stop | Annotated[Items[_Stop], Field(max_length=MAX_STOPS)] = Field(default_factory=list)
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)

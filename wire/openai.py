@@ -4,12 +4,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from wire.body import Body
+from wire.body import Body, Entries
 from wire.dialect import ServedModel
 from wire.errors import ApiError
 from wire.request import Json, Sampling
 
-MAX_LOGPROBS = 20
 MAX_INT32 = 2**31 - 1
 
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
@@ -61,7 +60,7 @@ class SamplingBody(Body):
     repeat_penalty: float | None = Field(
         None, gt=0, le=10, description="llama.cpp's name for `repetition_penalty`."
     )
-    logit_bias: dict[_TokenKey, _Bias] = Field(default_factory=dict)
+    logit_bias: Entries[_TokenKey, _Bias] = Field(default_factory=dict)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     ignore_eos: bool = False
 

@@ -7,6 +7,7 @@ import msgspec
 
 from wire.errors import InvalidRequest
 from wire.request import Json
+from wire.shape import check_json, check_msgpack, too_deep
 
 MSGPACK_TYPES = ("application/msgpack", "application/x-msgpack", "application/vnd.msgpack")
 
@@ -20,7 +21,7 @@ def parse_body(data: bytes, media_type: str) -> Json:
     try:
         body = _parse_msgpack(data) if is_msgpack else _parse_json(data)
     except RecursionError:
-        raise InvalidRequest("The request body is nested too deeply.") from None
+        raise too_deep() from None
     except (ValueError, TypeError, msgspec.DecodeError) as error:
         raise InvalidRequest(f"The request body is not valid {kind}: {error}") from None
     if not isinstance(body, dict):
@@ -28,7 +29,23 @@ def parse_body(data: bytes, media_type: str) -> Json:
     return body
 
 
+def parse_reply(data: bytes) -> Json | None:
+    """A reply, if it is a JSON object. It may hold more than a request may."""
+    try:
+        reply = _decode_json(data)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return None
+    return reply if isinstance(reply, dict) else None
+
+
 def _parse_json(data: bytes) -> Any:
+    encoding = json.detect_encoding(data)
+    is_utf8 = encoding.startswith("utf-8")
+    check_json(data if is_utf8 else data.decode(encoding, "replace").encode())
+    return _decode_json(data)
+
+
+def _decode_json(data: bytes) -> Any:
     try:
         return msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -40,8 +57,9 @@ def _parse_json(data: bytes) -> Any:
 
 
 def _parse_msgpack(data: bytes) -> Any:
+    check_msgpack(data)
     # By way of JSON, so that dialects meet only its types: string keys, and no bytes or dates.
-    return msgspec.json.decode(msgspec.json.encode(msgspec.msgpack.decode(data)))
+    return _parse_json(msgspec.json.encode(msgspec.msgpack.decode(data)))
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from wire.body import Body
+from wire.body import Body, Items
 
 
 class TokenizeBody(Body):
@@ -16,4 +16,4 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: Items[int]

@@ -64,7 +64,7 @@ class Connection(TrioASGIHTTPConnection):
 
     def _create_request_from_scope(self, send: ASGISendCallable) -> Request:
         request = super()._create_request_from_scope(send)
-        if request.method == "POST" and request.path in uploads.PATHS:
+        if request.method == "POST":
             request.body = uploads.Upload(request.content_length)
         return request
 

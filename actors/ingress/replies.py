@@ -11,7 +11,7 @@ from quart import Response
 from werkzeug.exceptions import HTTPException
 
 from actors.ingress.connection import HttpRequest
-from actors.ingress.workarounds import MAX_BODY_BYTES
+from actors.ingress.uploads import Upload
 from wire import errors, messages, openai
 from wire.compact_json import dumps
 from wire.payload import parse_body
@@ -38,8 +38,8 @@ def speaks_anthropic(request: HttpRequest) -> bool:
 async def read_body(decode: Callable[[Json], T]) -> T:
     """Read the body, and make sense of it off the event loop."""
     request = current_request()
-    data, media_type = await request.get_data(cache=False), request.mimetype
-    assert not isinstance(data, str)
+    assert isinstance(request.body, Upload)
+    data, media_type = await request.body.whole(), request.mimetype
 
     def read() -> tuple[Json, T]:
         body = parse_body(data, media_type)
@@ -75,10 +75,6 @@ def _as_api_error(cause: Exception, request: HttpRequest) -> errors.ApiError:
             return errors.NotFound(f"There is no route {request.path}; see /openapi.json.")
         case HTTPException(code=405):
             return errors.MethodNotAllowed(f"{request.path} does not take {request.method}.")
-        case HTTPException(code=408):
-            return errors.RequestTimeout("The request body took too long to arrive.")
-        case HTTPException(code=413):
-            return errors.TooLarge(f"The request body is over {MAX_BODY_BYTES // 2**20} MiB.")
         case HTTPException(code=int(code)) if code < 500:
             return errors.InvalidRequest(cause.description or cause.name)
     logger.error("%s failed", request.id, exc_info=cause)

@@ -12,15 +12,16 @@ from actors.emitter import Write, emit_stream, emit_whole
 from actors.ingress.app import Route
 from actors.ingress.replies import current_request, json_response, read_body, speaks_anthropic
 from actors.pipeline import Pipeline
+from model.text.oversize import counting_limit, hopeless_length
 from model.text.vocabulary import Vocabulary
 from wire import chat, completions, messages, openai, responses
 from wire.body import validate
 from wire.chat.decode import decode as decode_chat
 from wire.dialect import Count, Exchange, Generation
-from wire.errors import InvalidRequest, NoTokenizer, Unavailable
+from wire.errors import ContextOverflow, InvalidRequest, NoTokenizer, Unavailable
 from wire.events import Completed
 from wire.openapi import Operation
-from wire.request import Json
+from wire.request import Json, RawText
 from wire.tokens import DetokenizeBody, TokenizeBody
 
 ENDPOINTS = (*chat.ENDPOINTS, *completions.ENDPOINTS, *responses.ENDPOINTS, *messages.ENDPOINTS)
@@ -88,14 +89,21 @@ class Routes:
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("Give either prompt or messages.", param="prompt")
         if body.prompt is not None:
-            encode = partial(self.vocabulary.encode, add_special=body.add_special_tokens)
-            tokens = await trio.to_thread.run_sync(encode, body.prompt)
+            tokens = await trio.to_thread.run_sync(
+                self._encode, body.prompt, body.add_special_tokens
+            )
         else:
             raw = {"model": pipeline.engine.served.name} | raw
             exchange = await trio.to_thread.run_sync(decode_chat, raw, pipeline.engine.served)
             tokens = (await pipeline.engine.render(exchange.request)).tokens
         limit = pipeline.engine.served.context_length
         return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
+
+    def _encode(self, prompt: str, add_special: bool) -> list[int]:
+        limit = counting_limit(self.pipeline.engine.served.context_length)
+        if estimate := hopeless_length(RawText(prompt), self.vocabulary, limit):
+            raise ContextOverflow(estimate, limit)
+        return self.vocabulary.encode(prompt, add_special=add_special)
 
     async def detokenize(self) -> Response:
         vocabulary = self.vocabulary

@@ -8,7 +8,6 @@ from quart_trio.wrappers.request import TrioBody
 from wire.errors import Overloaded, RequestTimeout, TooLarge
 from wire.limits import MAX_BODY_BYTES, mebibytes
 
-PATHS = ("/v1/files", "/v1/messages/batches")
 MAX_UPLOAD_BYTES = 256 * 2**20  # of a body that is taken in pieces
 MAX_HELD_BYTES = 2**30  # the bodies of one key's open requests
 PATIENCE_SECONDS = 60.0  # with not a byte arriving, or behind the least rate

@@ -6,9 +6,15 @@ from collections.abc import Iterator
 from model.text.vocabulary import Vocabulary
 from wire.request import Conversation, Infill, RawText, Source
 
+_ALWAYS_COUNTED = 2**17  # tokens, however small the context
 _SLICE = 2**16  # characters
 _SMALL = 2**18  # characters that are never worth a second look
 _CHARACTERS_A_TOKEN = 8  # about twice the usual, so that a prompt which fits is read only once
+
+
+def counting_limit(context_length: int) -> int:
+    """A prompt that is only counted or tokenized need not fit."""
+    return max(context_length, _ALWAYS_COUNTED)
 
 
 def hopeless_length(source: Source, vocabulary: Vocabulary, limit: int) -> int | None:

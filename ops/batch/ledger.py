@@ -14,8 +14,7 @@ from typing import BinaryIO
 
 from model.errors import StartupError
 from wire.compact_json import dumps
-from wire.errors import InvalidRequest
-from wire.payload import parse_body
+from wire.payload import parse_reply
 from wire.request import Json
 
 _STARTS = (b'{"id":"batch_req_', b'{"custom_id":')  # of the lines that we write
@@ -69,13 +68,13 @@ class Ledger:
     def _load(self) -> None:
         offset, data = self._file.seek(0), b"\n"
         for number, data in enumerate(self._file, 1):
+            line = parse_reply(data) or {}
             try:
                 if data.strip():
-                    line = parse_body(data, "application/json")
                     self.results[line["custom_id"]] = _summarize(line, offset)
-            except (InvalidRequest, LookupError, TypeError, AttributeError) as error:
+            except (LookupError, TypeError, AttributeError):
                 is_ours = any(start.startswith(data[: len(start)]) for start in _STARTS)
-                if isinstance(error, InvalidRequest) and is_ours and not data.endswith(b"\n"):
+                if not line and is_ours and not data.endswith(b"\n"):
                     self._file.truncate(offset)  # the last run died while it wrote this
                     return
                 raise StartupError(

@@ -11,9 +11,9 @@ from wire.batches import results
 from wire.batches.entries import runnable
 from wire.batches.records import Entry
 from wire.compact_json import dumps
-from wire.errors import ApiError, InvalidRequest
+from wire.errors import ApiError
 from wire.ids import new_id
-from wire.payload import parse_body
+from wire.payload import parse_body, parse_reply
 from wire.request import Json
 
 PATIENCE_SECONDS = 300.0  # for a server that answers nothing
@@ -89,10 +89,7 @@ class Sender:
 
 def _json_of(reply: httpx.Response) -> Json:
     """A proxy may answer in the server's place, and in any form."""
-    try:
-        body = parse_body(reply.content, "")
-    except InvalidRequest:
-        body = {}
+    body = parse_reply(reply.content) or {}
     error = body.get("error")
     if body if reply.status_code == 200 else isinstance(error, dict) and "message" in error:
         return body

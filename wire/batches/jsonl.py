@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 
 from wire.errors import InvalidRequest
+from wire.limits import MAX_BODY_BYTES
 from wire.payload import parse_body
 from wire.request import Json
 
@@ -12,7 +13,7 @@ from wire.request import Json
 # this one, the no-break space of a web page, and the end-of-file mark of Windows' `copy`.
 _PADDING = " \t\ufeff\u00a0\u200b\x1a\x0c\x00"
 
-MAX_LINE = 64 * 2**20  # characters; no request can be longer
+MAX_LINE = MAX_BODY_BYTES  # characters; no request can be longer
 
 
 class Transcoder:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from wire.compact_json import dumps_text
 from wire.errors import InvalidRequest, Unsupported
+from wire.limits import check_expansion
 from wire.messages import body
 from wire.messages.blocks import ToolDefinition
 from wire.messages.client_tools import known_tool
@@ -27,6 +28,7 @@ class Toolbox:
         self._declared = {tool.name: tool for tool in declared}
         self._loaded = {tool.name: tool for tool in declared if not tool.deferred}
         self._removed: set[str] = set()
+        self._described = 0  # characters
 
     def load(self, name: str) -> str:
         """Make a tool callable, and return the text that tells the model so."""
@@ -36,7 +38,10 @@ class Toolbox:
         self._loaded.setdefault(name, tool)
         self._removed.discard(name)
         spelt = {"name": name, "description": tool.description, "parameters": tool.parameters}
-        return f"You can now call this tool: {dumps_text(spelt)}"
+        text = f"You can now call this tool: {dumps_text(spelt)}"
+        self._described += len(text)
+        check_expansion(self._described, "messages")
+        return text
 
     def define(self, definition: ToolDefinition, param: str) -> str:
         tool = self._read(definition, param)

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from wire.compact_json import dumps
 from wire.errors import InvalidRequest
 from wire.ids import new_id
+from wire.limits import check_expansion
 from wire.listing import Page, is_id, openai_listing
 from wire.request import Json
 from wire.responses.items import item_type
@@ -43,6 +45,8 @@ def dereference(body: Json, found: Mapping[str, Json]) -> Json:
             message = f"{param}: no stored response has the item {id!r:.80}; send the item itself"
             raise InvalidRequest(message, param=param, code="item_not_found")
         items[index] = found[id]
+    sizes = {id: len(dumps(item)) for id, item in found.items()}
+    check_expansion(sum(sizes[id] for id in wanted.values()), "input")
     return body | {"input": items}
 
 

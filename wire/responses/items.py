@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from wire.body import Body
+from wire.body import Body, Items
 from wire.responses.tools import Declaration
 
 
@@ -66,13 +66,13 @@ OutputPart = Annotated[
 class MessageItem(Body):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Part]
+    content: str | Items[Part]
 
 
 class ReasoningItem(Body):
     type: Literal["reasoning"]
-    content: list[TextPart] = Field(default_factory=list)
-    summary: list[TextPart] = Field(default_factory=list)
+    content: Items[TextPart] = Field(default_factory=list)
+    summary: Items[TextPart] = Field(default_factory=list)
     encrypted_content: str = ""
 
 
@@ -95,7 +95,7 @@ class CustomCall(Body):
 class CallOutput(Body):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
-    output: str | list[OutputPart]
+    output: str | Items[OutputPart]
 
 
 class SearchCall(Body):
@@ -107,12 +107,12 @@ class SearchCall(Body):
 class SearchOutput(Body):
     type: Literal["tool_search_output"]
     call_id: str = ""
-    tools: list[Declaration]
+    tools: Items[Declaration]
 
 
 class AdditionalTools(Body):
     type: Literal["additional_tools"]
-    tools: list[Declaration]
+    tools: Items[Declaration]
 
 
 class Compaction(Body):

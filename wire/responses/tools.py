@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from wire.body import Body
+from wire.body import Body, Items
 from wire.request import Json
 from wire.tool_rules import ToolName
 
@@ -40,7 +40,7 @@ class Namespace(Body):
     type: Literal["namespace"]
     name: ToolName
     description: str = ""
-    tools: list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
+    tools: Items[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
 
 
 class ToolSearch(Body):
@@ -95,7 +95,7 @@ Reference = NamedTool | NamedNamespace | ToolSearch | HostedTool
 class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required", "none"] = "auto"
-    tools: list[Annotated[Reference, Field(discriminator="type")]]
+    tools: Items[Annotated[Reference, Field(discriminator="type")]]
 
 
 Choice = (
