@@ -49,7 +49,9 @@ class DetokenizerActor:
     def _translate(self, job: Job, update: Update, now: float) -> list[Event]:
         match update, self._replies.get(job):
             case Generated(chunks=chunks), Reply() as reply:
-                self._tokens += sum(len(chunk.tokens) for chunk in chunks)
+                tokens = sum(len(chunk.tokens) for chunk in chunks)
+                self._tokens += tokens
+                job.trace.generated_tokens += tokens
                 return reply.feed(chunks, now)
             case Accepted(submission=submission, warm_tokens=warm_tokens), _:
                 self._replies[job] = Reply(submission, self._text)

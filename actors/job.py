@@ -44,6 +44,12 @@ class Caller:
     via: Literal["http", "websocket", "batch", "background"] = "background"
     path: str = ""  # of the route that takes `body`
     body: Json | None = field(default=None, repr=False)  # as it came, so that it can be replayed
+    shares_cache: bool = False
+
+    @property
+    def cache_owner(self) -> str:
+        """Whose prefix cache it uses."""
+        return "" if self.shares_cache else self.owner
 
 
 class Job:

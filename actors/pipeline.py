@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Protocol
 
 import trio
@@ -47,8 +48,9 @@ class Engine(Protocol):
 
 
 class Pipeline:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, share_cache: bool = False) -> None:
         self.engine = engine
+        self._share_cache = share_cache
         self.jobs: dict[Job, None] = {}  # in order of arrival
         self.observers: list[Callable[[Job], None]] = []  # hear of each job as its reader leaves
         self._closing = False
@@ -63,6 +65,8 @@ class Pipeline:
         """Run a request, or raise `ApiError`. Leaving the block, in whatever way, is the abort."""
         if self._closing:
             raise Unavailable("The server is shutting down.")
+        if self._share_cache:
+            caller = replace(caller, shares_cache=True)
         job = Job(request, caller, self.engine.notice)
         self.jobs[job] = None
         events = refusal = None

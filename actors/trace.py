@@ -38,6 +38,7 @@ class Trace:
     raw: defaultdict[int, list[str]] = field(default_factory=lambda: defaultdict(list))  # by choice
     events: list[Event] = field(default_factory=list)
     output_times: list[float] = field(default_factory=list)  # of each delivery of some output
+    generated_tokens: int = 0  # so far, by the local engine
     repairs: list[str] = field(default_factory=list)
     call_ids: Sequence[str] = ()  # as its dialect named them, in order of `CallOpened`
     seed: int | None = None

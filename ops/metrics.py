@@ -16,9 +16,9 @@ from actors.engine import EngineStatistics, LocalEngine
 from actors.ingress.app import Route
 from actors.ingress.routes import Routes
 from actors.job import Job
-from actors.trace import Mark
+from actors.trace import Mark, Trace
 from wire import errors
-from wire.events import Completed, Failed
+from wire.events import Completed, Failed, Started, Usage
 from wire.openapi import Operation
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -56,6 +56,7 @@ class Metrics(Collector):
         self._statuses, self._repairs = Tally[str](), Tally[str]()
         self._aborts = Tally(dict.fromkeys(_ABORT_CAUSES.values(), 0))
         self._prompt, self._cached, self._output = Tally[str](), Tally[str](), Tally[str]()
+        self._requests = Tally[str]()
         self._proposed = self._accepted = 0
 
     def route(self) -> Route:
@@ -69,12 +70,14 @@ class Metrics(Collector):
         self._first_token.observe(time - job.arrived for time in trace.output_times[:1])
         self._between_tokens.observe(b - a for a, b in pairwise(trace.output_times))
         self._repairs.update(trace.repairs)
+        usage = _usage(trace)
+        self._requests[owner] += 1
+        self._prompt[owner] += usage.prompt_tokens
+        self._cached[owner] += usage.cached_tokens
+        self._output[owner] += usage.completion_tokens
         match trace.outcome:
-            case Completed(usage=usage, speculation=speculation):
+            case Completed(speculation=speculation):
                 self._statuses["200"] += 1
-                self._prompt[owner] += usage.prompt_tokens
-                self._cached[owner] += usage.cached_tokens
-                self._output[owner] += usage.completion_tokens
                 self._proposed += speculation.proposed
                 self._accepted += speculation.accepted
             case Failed(error=error):
@@ -107,13 +110,24 @@ class Metrics(Collector):
         yield _by("status", "tercet_requests_ended", "Requests that have ended.", self._statuses)
         yield _by("cause", "tercet_aborts", "Requests that were cut short.", self._aborts)
         yield _by("kind", "tercet_repairs", "Malformed output that was repaired.", self._repairs)
+        yield _by("key", "tercet_key_requests", "Requests that have ended.", self._requests)
         yield _by("key", "tercet_prompt_tokens", "Prompt tokens, cached or not.", self._prompt)
         yield _by("key", "tercet_cached_tokens", "Prompt tokens from the cache.", self._cached)
-        yield _by("key", "tercet_output_tokens", "Tokens in finished replies.", self._output)
+        yield _by("key", "tercet_output_tokens", "Tokens in replies.", self._output)
         yield Counter("tercet_spec_proposed_tokens", "Tokens guessed ahead.", self._proposed)
         yield Counter("tercet_spec_accepted_tokens", "Guesses that were right.", self._accepted)
         yield self._first_token.family("tercet_time_to_first_token_seconds", "From arrival.")
         yield self._between_tokens.family("tercet_time_between_tokens_seconds", "In a reply.")
+
+
+def _usage(trace: Trace) -> Usage:
+    """A reply that was cut counts as far as it got, or hanging up would make it free."""
+    match trace.outcome, trace.events:
+        case Completed(usage=usage), _:
+            return usage
+        case _, [Started() as started, *_] if trace.output_times:
+            return Usage(started.prompt_tokens, started.warm_tokens, trace.generated_tokens)
+    return Usage(0)
 
 
 def _of_local_engine(now: EngineStatistics) -> Iterator[Metric]:

@@ -100,7 +100,7 @@ class Service:
         async with self._open_engine() as engine:
             # What is loaded by now stays for good, so the collector need never walk it again.
             gc.freeze()
-            pipeline = Pipeline(engine)
+            pipeline = Pipeline(engine, share_cache=self.settings.share_cache)
             pipeline.observers.append(self._metrics.observe)
             self.console.watch(pipeline)
             self.routes.loaded = pipeline

@@ -92,6 +92,8 @@ class Settings(BaseSettings):
         {}, repr=False
     )
     """More keys, by name, as JSON: {"ann": "secret"}. Each has its own share and stored objects."""
+    share_cache: bool = False
+    """One prefix cache for all keys, which lets each find out the others' prompts."""
     allow_keyless: bool = False
     """Serve other machines, and any host name, without a key."""
     allowed_origins: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_origins)] = ()

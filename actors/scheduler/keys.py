@@ -1,8 +1,8 @@
 """Names for prefixes, the same in every process.
 
 Each block's key hashes its tokens and its parent's key, back to a root that names the weights, any
-media, and the owner: hits are reported, so a shared cache would let one key spell out another's
-prompts.
+media, and the owner: hits are reported, so a shared cache, which the operator may choose, lets
+one key spell out another's prompts.
 """
 
 from array import array
@@ -17,7 +17,7 @@ class Keys:
     """`keys[n]` names the first n blocks of `tokens`, a list that only ever grows."""
 
     def __init__(self, worker: Ready, prompt: Prompt, tokens: list[int], caller: Caller) -> None:
-        parts = (worker.fingerprint.encode(), caller.owner.encode(), *prompt.media)
+        parts = (worker.fingerprint.encode(), caller.cache_owner.encode(), *prompt.media)
         self._keys = [_digest(b"".join(map(_digest, parts)))]
         self._tokens = tokens
         self._size = worker.block_size

@@ -86,7 +86,7 @@ class GatewayEngine:
 
     async def submit(self, job: Job) -> None:
         planner, limits = self.planner, self._blueprint.limits
-        plan = await self._in_thread(lambda: planner.plan(job.request, job.caller.owner))
+        plan = await self._in_thread(lambda: planner.plan(job.request, job.caller.cache_owner))
         if len(self._relays) >= limits.max_running + limits.max_waiting:
             raise Overloaded("Too many requests are waiting for the upstream; try again in 2s.")
         job.trace.prompts = plan.prompts
