@@ -12,10 +12,13 @@ import logging
 import re
 import threading
 from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import groupby
 from typing import NamedTuple
-from urllib.parse import unquote_to_bytes
+from urllib.parse import unquote, unquote_to_bytes
 
 from wire.errors import InvalidRequest
+from wire.request import Image
 
 _PDF_HEADER = re.compile(rb"(?:\xef\xbb\xbf)?\s*%PDF-")
 _REMEMBERED_PDFS = 1024
@@ -39,13 +42,21 @@ def notice(kind: str, reason: str = "this model reads only text") -> str:
     return f"[{kind} omitted: {reason}]"
 
 
+def as_lines(parts: Iterable[str | Image]) -> list[str | Image]:
+    """A tool result's parts, with each run of texts as one."""
+    joined: list[str | Image] = []
+    for are_texts, run in groupby(parts, lambda part: isinstance(part, str)):
+        joined += ["\n".join(map(str, run))] if are_texts else run
+    return joined
+
+
 def titled(text: str, title: str | None) -> str:
     return f"Document: {title}\n\n{text}" if title else text
 
 
 def document_text(data: str, param: str) -> str:
     """Read a PDF or a text file, given in base64 or as a data URL, or raise `Unreadable`."""
-    content = _file_bytes(data, param)
+    content = file_bytes(data, param)
     if _PDF_HEADER.match(content):
         text, fault = _PDFS.read(content)
         if fault:
@@ -54,12 +65,14 @@ def document_text(data: str, param: str) -> str:
     return _plain_text(content, param)
 
 
-def _file_bytes(data: str, param: str) -> bytes:
+def file_bytes(data: str, param: str) -> bytes:
+    """Decode base64 or a data URL, or raise `Unreadable`."""
     try:
-        if data.startswith("data:"):
+        if data[:5].lower() == "data:":
             header, _, data = data.partition(",")
-            if not header.endswith(";base64"):
+            if not header.lower().rstrip().endswith("base64"):
                 return unquote_to_bytes(data)
+            data = unquote(data)
         digits = "".join(data.split()).rstrip("=")  # as wrapped by `base64`, padded or not
         return base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
     except ValueError:

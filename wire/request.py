@@ -16,7 +16,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 @dataclass(frozen=True, slots=True)
 class Image:
     url: str  # a data URL or a remote one
-    detail: str | None = field(default=None, compare=False)
+    detail: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

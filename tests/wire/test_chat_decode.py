@@ -86,7 +86,7 @@ def test_every_role_keeps_its_place_and_bad_history_is_accepted():
     assert conversation(messages=history).messages == (
         Message("user", ("\ud800", Image("data:,"))),
         Message("assistant", (), "Plan.", replayed),
-        Message("tool", ("x\n[image omitted: this model reads only text]",), call_id="a"),
+        Message("tool", ("x", Image("data:,")), call_id="a"),
         Message("system", ("Late.",)),
         Message("assistant", (), "Again.", (ToolCall("call_old", "old", "{}"),)),
         Message("tool", (), call_id="call_old"),

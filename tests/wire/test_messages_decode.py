@@ -175,7 +175,7 @@ def test_documents_are_their_text():
         (pdf_document("Tides"), "Tides"),
         (pdf_document(""), "[document omitted: the PDF has no text layer"),
         (document("url", url="http://mock.test/a.pdf"), "[document omitted: a 'url' source"),
-        (PICTURE, "[image omitted"),
+        ({"type": "image", "source": {"type": "file"}}, "[image omitted: its source is neither"),
         ({"type": "browser_state"}, "[browser_state omitted"),
         ({"type": "tool_reference", "tool_name": "gone"}, "The tool gone is no longer available"),
     ],
@@ -183,6 +183,14 @@ def test_documents_are_their_text():
 def test_a_tool_result_is_never_refused(block, text):
     (message,) = conversation(messages=[turn("user", result(block))]).messages
     assert message.content[0].startswith(text)
+
+
+def test_a_tool_result_keeps_its_images_in_place():
+    text = {"type": "text", "text": "x"}
+    failed = result(PICTURE, text, text, PICTURE) | {"is_error": True}
+    (message,) = conversation(messages=[turn("user", failed)]).messages
+    image = Image("data:image/png;base64,AA")
+    assert message.content == ("Error: ", image, "x\nx", image)
 
 
 def change(kind, name):

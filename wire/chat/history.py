@@ -5,7 +5,7 @@ from typing import assert_never
 from wire.chat import body as chat
 from wire.compact_json import dumps_text
 from wire.custom_tools import wrap_input
-from wire.documents import Unreadable, document_text, notice, titled
+from wire.documents import Unreadable, as_lines, document_text, notice, titled
 from wire.request import Image, Message, ToolCall
 
 
@@ -23,8 +23,8 @@ def neutral_message(message: chat.ChatMessage, param: str) -> Message:
         case chat.AssistantMessage():
             return _assistant_message(message)
         case chat.ToolMessage(content=content):
-            text = content if isinstance(content, str) else "\n".join(map(_result_part, content))
-            return Message("tool", _content(text), call_id=message.tool_call_id)
+            result = [content] if isinstance(content, str) else as_lines(map(_result_part, content))
+            return Message("tool", _content(*result), call_id=message.tool_call_id)
         case chat.FunctionMessage():
             return Message("tool", _content(message.content), call_id=_legacy_id(message.name))
     raise AssertionError(message)
@@ -47,12 +47,11 @@ def _part(part: chat.Part, param: str) -> str | Image:
     assert_never(part)
 
 
-def _result_part(part: chat.Part) -> str:
+def _result_part(part: chat.Part) -> str | Image:
     try:
-        read = _part(part, "")
+        return _part(part, "")
     except Unreadable as error:
         return notice("document", error.reason)
-    return read if isinstance(read, str) else notice("image")
 
 
 def _assistant_message(message: chat.AssistantMessage) -> Message:

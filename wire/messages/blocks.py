@@ -100,11 +100,18 @@ class ToolReference(Body):
     tool_name: str
 
 
-_READABLE = ("text", "document", "search_result", "tool_reference")
+class ResultImage(Body):
+    """Its source is checked as it is read, since a bad one must not refuse the request."""
+
+    type: Literal["image"]
+    source: Any = None
+
+
+_READABLE = ("text", "image", "document", "search_result", "tool_reference")
 
 
 class Opaque(Body):
-    """Anything else in a tool result: an image, or a kind of block that is newer than we are."""
+    """Anything else in a tool result: a kind of block that is newer than we are."""
 
     type: str = Field(json_schema_extra={"not": {"enum": [*_READABLE]}})
 
@@ -116,6 +123,7 @@ def _result_kind(block: Any) -> str:
 
 ResultBlock = Annotated[
     Annotated[Text, Tag("text")]
+    | Annotated[ResultImage, Tag("image")]
     | Annotated[Document, Tag("document")]
     | Annotated[SearchResult, Tag("search_result")]
     | Annotated[ToolReference, Tag("tool_reference")]

@@ -3,8 +3,9 @@
 A tool result is never refused: an agent replays it for ever, and could not get past the error.
 """
 
-from wire.documents import Unreadable, document_text, notice, titled
-from wire.errors import Unsupported
+from wire.body import validate
+from wire.documents import Unreadable, as_lines, document_text, notice, titled
+from wire.errors import InvalidRequest, Unsupported
 from wire.messages import blocks
 from wire.messages.toolbox import Toolbox
 from wire.request import Image
@@ -20,28 +21,42 @@ def user_parts(block: blocks.Text | blocks.Image | _Attachment, param: str) -> l
     return _attachment_parts(block, param)
 
 
-def result_text(result: blocks.ToolResult, toolbox: Toolbox) -> str:
-    text = result.content
-    if not isinstance(text, str):
-        text = "\n".join(_result_block_text(block, toolbox) for block in text)
+def result_parts(result: blocks.ToolResult, toolbox: Toolbox) -> list[str | Image]:
+    if isinstance(result.content, str):
+        return [_with_status(result.content, result)]
+    parts = as_lines(part for block in result.content for part in _result_block(block, toolbox))
+    if parts and isinstance(parts[0], str):
+        return [_with_status(parts[0], result), *parts[1:]]
+    return [_with_status("", result), *parts]
+
+
+def _with_status(text: str, result: blocks.ToolResult) -> str:
     if result.is_error or result.status == "failed":
         return text if text.startswith("Error") else f"Error: {text}"
     return f"Still running: {text}" if result.status == "running" else text
 
 
-def _result_block_text(block: blocks.ResultBlock, toolbox: Toolbox) -> str:
+def _result_block(block: blocks.ResultBlock, toolbox: Toolbox) -> list[str | Image]:
     match block:
         case blocks.Text():
-            return block.text
+            return [block.text]
+        case blocks.ResultImage():
+            return [_result_image(block)]
         case blocks.ToolReference():
-            return toolbox.load(block.tool_name)
+            return [toolbox.load(block.tool_name)]
         case blocks.Opaque():
-            return notice(block.type)
+            return [notice(block.type)]
     try:
-        parts = _attachment_parts(block, "")
+        return _attachment_parts(block, "")
     except Unreadable as error:
-        return notice("document", error.reason)
-    return "\n".join(part if isinstance(part, str) else notice("image") for part in parts)
+        return [notice("document", error.reason)]
+
+
+def _result_image(block: blocks.ResultImage) -> str | Image:
+    try:
+        return _plain_part(validate(blocks.Image, dict(block)))
+    except InvalidRequest:
+        return notice("image", "its source is neither base64 data nor a URL")
 
 
 def _plain_part(block: blocks.Text | blocks.Image) -> str | Image:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from wire.compact_json import dumps_text
 from wire.messages import blocks, body
-from wire.messages.content import result_text, user_parts
+from wire.messages.content import result_parts, user_parts
 from wire.messages.signatures import carried_reasoning
 from wire.messages.toolbox import Toolbox
 from wire.request import Image, Message, ToolCall
@@ -84,8 +84,8 @@ def _user_messages(turn: body.UserTurn, toolbox: Toolbox, param: str) -> list[Me
     messages = []
     for index, block in enumerate(turn.content):
         if isinstance(block, blocks.ToolResult):
-            text = result_text(block, toolbox)
-            messages.append(Message("tool", _content(text), call_id=block.tool_use_id))
+            result = _content(*result_parts(block, toolbox))
+            messages.append(Message("tool", result, call_id=block.tool_use_id))
         elif parts := _content(*user_parts(block, f"{param}.{index}")):
             messages.append(Message("user", parts))
     return messages or [Message("user")]
