@@ -64,8 +64,11 @@ def check_weight_file(path: Path) -> None:
         raise StartupError(f"{path.name} is damaged or cut short: delete {real}, and get it again.")
 
 
-def weights_identity(folder: Path) -> bytes:
-    """A digest that changes with the config and the weights, without reading them whole."""
+def weights_identity(folder: Path, *, any_copy: bool = False) -> bytes:
+    """A digest that changes with the config and the weights, without reading them whole.
+
+    One for `any_copy` is the same on every machine, but rests on the start of each tensor alone.
+    """
     digest = hashlib.sha256(json.dumps(read_json(folder / "config.json"), sort_keys=True).encode())
     for path in weight_files(folder):
         # The hub's cache names a file by its hash. Elsewhere, an edit shows in the file's times:
@@ -73,7 +76,7 @@ def weights_identity(folder: Path) -> bytes:
         blob, status = path.resolve().name, path.stat()
         times = f"{status.st_mtime_ns} {status.st_ctime_ns}"
         version = blob if re.fullmatch("[0-9a-f]{64}", blob) else times
-        digest.update(version.encode())
+        digest.update(b"" if any_copy else version.encode())
         with path.open("rb", buffering=0) as file:
             for start, end in _tensor_spans(file):  # for images in which every file has one time
                 file.seek(start)

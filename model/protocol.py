@@ -59,6 +59,9 @@ class Ready(Record, frozen=True, tag=True):
     disk: DiskContents | None = None
     notes: tuple[str, ...] = ()  # for the operator: what was chosen or reduced, a line each
     num_states: int = 0  # slots, where a sequence has state beside its blocks
+    block_bytes: int = 0  # as `ReadKv` gives them
+    state_bytes: int = 0
+    kv_format: str = ""  # as `fingerprint`, but the same for any copy of the weights
 
 
 class Refused(Record, frozen=True, tag=True):
@@ -137,7 +140,29 @@ class DropSaved(Record, frozen=True, tag=True):
     """Remove every block that was saved for these weights."""
 
 
-CacheOperation = CopyBlock | CopyState | SaveBlock | LoadBlock | TouchBlocks | DropSaved
+class Place(Record, frozen=True):
+    """A block, or a slot of state."""
+
+    index: int
+    is_state: bool = False
+
+
+class ReadKv(Record, frozen=True, tag=True):
+    """Return these places' bytes, as one item of `Result.read`."""
+
+    places: list[Place]
+
+
+class WriteKv(Record, frozen=True, tag=True):
+    """`data` is what one `ReadKv` of as many places gave, on a worker with this `kv_format`."""
+
+    places: list[Place]
+    data: bytes
+
+
+CacheOperation = (
+    CopyBlock | CopyState | SaveBlock | LoadBlock | TouchBlocks | DropSaved | ReadKv | WriteKv
+)
 
 
 class Advance(Record, frozen=True):
@@ -191,6 +216,7 @@ class Result(Record, frozen=True, tag=True):
     outputs: list[Output]  # one for each `Advance`, in order
     seconds: float
     forgotten: list[bytes] = []  # saved blocks that were dropped, or found damaged
+    read: list[bytes] = []  # one for each `ReadKv`, in order
 
 
 class Abandon(Record, frozen=True, tag=True):

@@ -4,12 +4,12 @@ The cache decides where a sequence may resume and where a chunk may end. The sch
 block ids and operations on to the worker without reading them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
 from actors.job import Caller
-from model.protocol import CacheOperation, Ready
+from model.protocol import CacheOperation, Place, Ready
 from model.text.prompt import Prompt
 
 
@@ -28,6 +28,23 @@ class CacheStatistics:
     disk_blocks: int
     held_states: int = 0
     snapshots: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Export:
+    """All that another replica needs to resume a prompt at `position`, pinned until `release`."""
+
+    position: int
+    parts: list[Place]
+    release: Callable[[], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Intake:
+    """Room for the parts of another replica's `Export` that are not here already."""
+
+    parts: dict[int, Place]  # by their number in the export
+    close: Callable[[Collection[int]], None]  # caches what it can of those that were written
 
 
 class Lease(Protocol):
@@ -63,6 +80,15 @@ class Lease(Protocol):
 class Cache(Protocol):
     def lease(self, prompt: Prompt, tokens: list[int], caller: Caller) -> Lease:
         """`tokens` is the sequence's own list, which starts as the prompt and only ever grows."""
+
+    def length_to_export(self, prompt: Prompt, caller: Caller) -> int:
+        """How much of a prompt to compute, so that `export` has the most when that has ended."""
+
+    def export(self, prompt: Prompt, caller: Caller) -> Export | None:
+        """Pin as much of a prompt as is cached and can be moved, short of its last token."""
+
+    def intake(self, prompt: Prompt, caller: Caller, position: int) -> Intake | None:
+        """Reserve room for an export of this prompt, if there is any."""
 
     def take_operations(self) -> list[CacheOperation]:
         """Return what belongs to no sequence. It must go first in the very next plan."""

@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
+from itertools import accumulate, takewhile
 
 import numpy as np
 import torch
@@ -28,11 +28,14 @@ from model.protocol import (
     DropSaved,
     LoadBlock,
     Output,
+    Place,
     Plan,
+    ReadKv,
     Result,
     SaveBlock,
     Score,
     TouchBlocks,
+    WriteKv,
 )
 
 _LOGIT_ROWS = 64  # held at a time: 39 MB at a vocabulary of 150,000
@@ -95,6 +98,7 @@ class Runner:
         self._disk = disk
         self._sequences: dict[int, LiveSequence] = {}
         self._errors: dict[int, str] = {}
+        self._read: list[bytes] = []
 
     def run(self, plan: Plan, is_abandoned: Callable[[int], bool] = lambda step: False) -> Result:
         began = time.perf_counter()
@@ -110,7 +114,8 @@ class Runner:
                 chunks = {}
         outputs = [self._output(a, chunks.get(a.sequence)) for a in plan.advance]
         forgotten = self._disk.take_forgotten() if self._disk else []
-        return Result(plan.epoch, plan.step, outputs, time.perf_counter() - began, forgotten)
+        read, self._read = self._read, []
+        return Result(plan.epoch, plan.step, outputs, time.perf_counter() - began, forgotten, read)
 
     def _operate(self, operation: CacheOperation) -> int | None:
         """Return the block that failed to load, if one did."""
@@ -127,7 +132,18 @@ class Runner:
                 disk.touch(keys)
             case DropSaved(), DiskTier() as disk:
                 disk.clear()
+            case ReadKv(places), _:
+                self._read.append(torch.cat(self._views(places)).cpu().numpy().tobytes())
+            case WriteKv(places, data), _:
+                views, whole = self._views(places), torch.from_numpy(np.array(memoryview(data)))
+                parts = whole.to(views[0].device).tensor_split(list(accumulate(map(len, views))))
+                for view, part in zip(views, parts, strict=False):
+                    view.copy_(part)
         return None
+
+    def _views(self, places: list[Place]) -> list[Tensor]:
+        network = self._network
+        return [(network.state if p.is_state else network.block)(p.index) for p in places]
 
     def _release(self, number: int) -> None:
         self._sequences.pop(number, None)

@@ -65,6 +65,7 @@ def start(launch: Launch) -> tuple[Runner, Ready]:
     pool = size_kv_pool(network, spare, launch.kv_memory, launch.context_length)
     guides = Guides(folder, network.vocab_size, launch.stop_tokens)
     fingerprint = hashlib.sha256(weights_identity(folder) + network.numerics.encode())
+    kv_format = hashlib.sha256(weights_identity(folder, any_copy=True) + network.numerics.encode())
     if launch.kv_disk and pool.num_states:
         raise StartupError("--kv-disk can't keep this model's state: leave the setting out.")
     disk = open_disk_tier(launch, network.block_bytes, fingerprint.hexdigest())
@@ -80,6 +81,9 @@ def start(launch: Launch) -> tuple[Runner, Ready]:
         disk=disk.contents() if disk else None,
         notes=(*network.notes, *pool.notes, *(disk.notes() if disk else ())),
         num_states=pool.num_states,
+        block_bytes=network.block_bytes,
+        state_bytes=network.state_bytes,
+        kv_format=kv_format.hexdigest(),
     )
     runner = Runner(
         network, pool.num_blocks, guides.start, launch.stop_tokens, disk, pool.num_states

@@ -6,6 +6,7 @@ plan against that. So a block that is freed early, shared wrongly or never copie
 
 import itertools
 import math
+from array import array
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -25,12 +26,14 @@ from model.protocol import (
     Output,
     Plan,
     Profile,
+    ReadKv,
     Ready,
     Report,
     Result,
     SaveBlock,
     Score,
     ShowStack,
+    WriteKv,
 )
 
 
@@ -92,9 +95,13 @@ class ScriptedWorker:
             max_plans_in_flight=plans_in_flight,
             lookahead=lookahead,
             num_states=num_states,
+            block_bytes=8 * block_size,
+            state_bytes=8 if num_states else 0,
+            kv_format="scripted",
         )
         self.disk = disk  # a dict that stands for the disk tier
         self.forgotten = []
+        self.read = []
         self.stops_early = False  # when a step is abandoned
         self.abandoned = []  # steps
         self.step_seconds = step_seconds
@@ -154,6 +161,21 @@ class ScriptedWorker:
             case LoadBlock(block, key):
                 self._lost_blocks.add(block)
                 self.forgotten.append(key)
+            case ReadKv(places):
+                self.read.append(array("q", itertools.chain(*map(self._dump, places))).tobytes())
+            case WriteKv(places, data):
+                values = iter(array("q", data))
+                for place in places:
+                    if place.is_state:
+                        self._states[place.index] = next(values)
+                    else:
+                        slots = itertools.islice(values, self.ready.block_size)
+                        self._slots[place.index] = dict(enumerate(slots))
+
+    def _dump(self, place):
+        if place.is_state:
+            return [self._states[place.index]]
+        return [self._slots[place.index].get(slot, 0) for slot in range(self.ready.block_size)]
 
     def _admit(self, admit):
         assert admit.sequence not in self.sequences
@@ -272,4 +294,5 @@ class _Link:
             raise LinkBroken("killed by the test")
         outputs = worker.run(message)
         forgotten, worker.forgotten = worker.forgotten, []
-        return Result(message.epoch, message.step, outputs, seconds, forgotten)
+        read, worker.read = worker.read, []
+        return Result(message.epoch, message.step, outputs, seconds, forgotten, read)
