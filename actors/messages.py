@@ -19,6 +19,10 @@ class Submission:
     constraints: tuple[Constraint | None, ...]  # likewise
     sampling: SamplingParams
 
+    @property
+    def image_bytes(self) -> int:
+        return sum(len(tile.pixels) for prompt in self.prompts for tile in prompt.tiles)
+
 
 # Worker to scheduler, beside its results
 

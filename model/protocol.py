@@ -96,6 +96,19 @@ class Constraint(Record, frozen=True):
     budget: ThinkingBudget | None = None
 
 
+class Tile(Record, frozen=True):
+    """A square of an image, whose embeddings take the place of a run of the prompt's tokens."""
+
+    start: int
+    tokens: int
+    key: bytes  # names the pixels, and whose they are
+    pixels: bytes  # RGB, row by row
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
 class Admit(Record, frozen=True):
     """All that the worker needs to build a sequence, or to rebuild one that was preempted."""
 
@@ -108,6 +121,7 @@ class Admit(Record, frozen=True):
     logprobs: int | None = None  # score each sampled token, with this many alternatives
     score_prompt: bool = False  # score the prompt's tokens too
     state: int = 0  # its slot, where sequences have state
+    tiles: list[Tile] = []  # in order, from the first that is not cached whole
 
 
 class CopyBlock(Record, frozen=True, tag=True):
@@ -169,7 +183,8 @@ class Advance(Record, frozen=True):
     """Compute the KV of positions `start` to `start + count`, and maybe sample the next token.
 
     A plan made ahead may name a token that the plan before it failed to sample. The worker then
-    takes the new blocks, computes nothing, and reports `start` as what it has computed.
+    takes the new blocks, computes nothing, and reports `start` as what it has computed. It also
+    stops short at a tile that it has not finished encoding.
     """
 
     sequence: int

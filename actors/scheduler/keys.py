@@ -1,8 +1,8 @@
 """Names for prefixes, the same in every process.
 
-Each block's key hashes its tokens and its parent's key, back to a root that names the weights, any
-media, and the owner: hits are reported, so a shared cache, which the operator may choose, lets
-one key spell out another's prompts.
+Each block's key hashes its tokens and its parent's key, back to a root that names the weights and
+the owner: hits are reported, so a shared cache, which the operator may choose, lets one key spell
+out another's prompts. An image is among the tokens, as `Prompt.cache_tokens` gives them.
 """
 
 from array import array
@@ -10,14 +10,13 @@ from hashlib import blake2b
 
 from actors.job import Caller
 from model.protocol import Ready
-from model.text.prompt import Prompt
 
 
 class Keys:
     """`keys[n]` names the first n blocks of `tokens`, a list that only ever grows."""
 
-    def __init__(self, worker: Ready, prompt: Prompt, tokens: list[int], caller: Caller) -> None:
-        parts = (worker.fingerprint.encode(), caller.cache_owner.encode(), *prompt.media)
+    def __init__(self, worker: Ready, tokens: list[int], caller: Caller) -> None:
+        parts = (worker.fingerprint.encode(), caller.cache_owner.encode())
         self._keys = [_digest(b"".join(map(_digest, parts)))]
         self._tokens = tokens
         self._size = worker.block_size

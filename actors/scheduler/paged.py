@@ -34,7 +34,7 @@ class PagedCache:
         self._worker = worker
 
     def lease(self, prompt: Prompt, tokens: list[int], caller: Caller) -> "PagedLease":
-        keys = Keys(self._worker, prompt, tokens, caller)
+        keys = Keys(self._worker, tokens, caller)
         return PagedLease(self, tokens, keys, caller.priority)
 
     def take_operations(self) -> list[CacheOperation]:

@@ -27,6 +27,7 @@ class Limits:
     max_running: int = 256  # sequences
     max_waiting: int = 4096  # sequences
     stall_timeout: float = 60.0  # seconds that a reader may leave its job without credit
+    max_image_bytes: int = 2**30  # of all requests' tiles, which are far larger than their files
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,10 +86,14 @@ class Scheduler:
             full = Overloaded(f"The queue is full: {len(self._batch.waiting)} replies are waiting.")
             self._updates.append(Retired(job, full))
             return
+        if self._is_full_of_images(submission):
+            full = Overloaded("The queue is full: too many images are waiting.")
+            self._updates.append(Retired(job, full))
+            return
         sequences = []
         for choice in range(len(submission.prompts) * n):
             prompt = submission.prompts[choice // n]
-            tokens = prompt.tokens.copy()
+            tokens = prompt.cache_tokens()
             lease = self._cache.lease(prompt, tokens, job.caller)
             id = next(self._sequence_ids)
             sequences.append(Sequence(id, submission, choice, tokens, lease, self._context_length))
@@ -168,6 +173,12 @@ class Scheduler:
             Progress(s in running, s.prompt_length, s.computed, len(s.tokens) - s.prompt_length)
             for s in (self._tenants[job].sequences if job in self._tenants else ())
         ]
+
+    def _is_full_of_images(self, newcomer: Submission) -> bool:
+        if not newcomer.image_bytes:
+            return False
+        held = sum(tenant.sequences[0].submission.image_bytes for tenant in self._tenants.values())
+        return held > 0 and held + newcomer.image_bytes > self._limits.max_image_bytes
 
     def _has_stalled(self, job: Job, tenant: _Tenant, now: float) -> bool:
         if not job.paused:

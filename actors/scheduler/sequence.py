@@ -22,7 +22,7 @@ class Sequence:
     id: int
     submission: Submission
     choice: int
-    tokens: list[int]
+    tokens: list[int]  # as the cache knows them
     lease: Lease
     context_length: int
     prompt_length: int = field(init=False)
@@ -97,9 +97,10 @@ class Sequence:
     def admission(self) -> Admit:
         self.known_to_worker = True
         request = self.job.request
+        prompt = self.submission.prompts[self.choice // request.n]
         return Admit(
             sequence=self.id,
-            tokens=self.tokens.copy(),
+            tokens=prompt.tokens + self.tokens[self.prompt_length :],
             prompt_length=self.prompt_length,
             sampling=self.submission.sampling,
             choice=self.choice,
@@ -107,6 +108,7 @@ class Sequence:
             logprobs=request.logprobs,
             score_prompt=self.scores_prompt,
             state=self.lease.state,
+            tiles=[tile for tile in prompt.tiles if tile.end > self.planned],
         )
 
     def advance(self, most: int, lookahead: int) -> tuple[Advance, list[CacheOperation]]:
@@ -131,7 +133,7 @@ class Sequence:
             self.workers_lost = 0
         if output.lost and len(self.tokens) == self.prompt_length:
             self.started = None  # what was counted as cached is not
-        self.mispredicted |= output.lost
+        self.mispredicted |= output.lost or output.computed < advance.start + advance.count
         chunk = None
         # A plan made ahead builds on nothing, if the one before it was abandoned.
         if self.computed >= advance.start < output.computed and output.error is None:

@@ -29,7 +29,7 @@ class SnapshotCache:
         self._worker = worker
 
     def lease(self, prompt: Prompt, tokens: list[int], caller: Caller) -> "SnapshotLease":
-        keys = Keys(self._worker, prompt, tokens, caller)
+        keys = Keys(self._worker, tokens, caller)
         # The next turn may rewrite the generation suffix, and the last token is never skipped.
         last = len(prompt.tokens) - 1
         landmarks = {min(prompt.system_end, last), min(prompt.suffix_start or last, last)} - {0}

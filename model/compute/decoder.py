@@ -25,6 +25,7 @@ class Decoder(Generic[L, S]):
         weights: Weights,
         backend: Backend[L, S],
         notes: tuple[str, ...] = (),
+        root: str = "model",  # of the tensors' names
     ) -> None:
         self.vocab_size = architecture.vocab_size
         self.context_length = architecture.context_length
@@ -34,15 +35,15 @@ class Decoder(Generic[L, S]):
         self.numerics = f"{backend.name} {backend.precision}"
         self.notes = notes
 
-        build = _Builder(architecture, weights, backend)
+        build = _Builder(architecture, weights, backend, root)
         self._backend = backend
         self._rotary = Rotary(architecture.rope, architecture.heads.dim)
-        self._embedding = build.vocabulary(EMBEDDING)
+        self._embedding = build.vocabulary(f"{root}.embed_tokens")
         self._layers = [
             (build.attention_block(layer), build.mlp_block(layer))
             for layer in range(len(architecture.windows))
         ]
-        self._norm = build.norm("model.norm", architecture.hidden_size)
+        self._norm = build.norm(f"{root}.norm", architecture.hidden_size)
         tied = architecture.tied_embeddings
         self._head = self._embedding if tied else build.vocabulary("lm_head")
         self._pool = torch.empty(0, len(self._layers), 0, dtype=torch.uint8)
@@ -61,6 +62,8 @@ class Decoder(Generic[L, S]):
     def forward(self, batch: Batch, abandoned: Callable[[], bool] = never) -> Tensor | None:
         step = self._backend.prepare(Step(batch, self._rotary(batch.positions), self._pool))
         hidden = self._embedding.rows(batch.tokens)
+        for first, rows in batch.embedded:
+            hidden[first : first + len(rows)] = rows
         for layer, (attention_block, mlp_block) in enumerate(self._layers, start=1):
             if abandoned():
                 return None
@@ -77,7 +80,10 @@ class Decoder(Generic[L, S]):
 class _Builder(Generic[L, S]):
     """Knows what checkpoints call each tensor, and what shape it must have."""
 
-    def __init__(self, architecture: Architecture, weights: Weights, backend: Backend[L, S]):
+    def __init__(
+        self, architecture: Architecture, weights: Weights, backend: Backend[L, S], root: str
+    ) -> None:
+        self._layers = f"{root}.layers"
         self._architecture = architecture
         self._weights = weights
         self._backend = backend
@@ -92,7 +98,7 @@ class _Builder(Generic[L, S]):
 
     def attention_block(self, layer: int) -> Callable[[Tensor, S], None]:
         shape, heads = self._architecture, self._architecture.heads
-        prefix = f"model.layers.{layer}.self_attn"
+        prefix = f"{self._layers}.{layer}.self_attn"
         queries, kv = heads.queries * heads.dim, heads.kv * heads.dim
         qkv = {f"{prefix}.q_proj": queries, f"{prefix}.k_proj": kv, f"{prefix}.v_proj": kv}
         attention = Attention(
@@ -103,14 +109,14 @@ class _Builder(Generic[L, S]):
             key_norm=self.norm(f"{prefix}.k_norm", heads.dim) if shape.qk_norm else None,
         )
         return self._backend.attention_block(
-            self.norm(f"model.layers.{layer}.input_layernorm", shape.hidden_size),
+            self.norm(f"{self._layers}.{layer}.input_layernorm", shape.hidden_size),
             self._linear(qkv, shape.hidden_size, shape.qkv_bias),
             attention,
             self._linear({f"{prefix}.o_proj": shape.hidden_size}, queries, shape.output_bias),
         )
 
     def mlp_block(self, layer: int) -> Callable[[Tensor], None]:
-        shape, prefix = self._architecture, f"model.layers.{layer}"
+        shape, prefix = self._architecture, f"{self._layers}.{layer}"
         outer, inner = shape.hidden_size, shape.intermediate_size
         return self._backend.mlp_block(
             self.norm(f"{prefix}.post_attention_layernorm", outer),

@@ -17,6 +17,8 @@ class Batch:
     block_tables: Tensor  # [sequences, most blocks], padded with zeros
     wanted: Tensor  # [rows], ascending: the tokens whose hidden state the runner needs
     states: Tensor | None = None  # [sequences]: each one's slot, where the network has state
+    # Images: from each of these tokens on, float32 [rows, hidden] stands for the embeddings.
+    embedded: tuple[tuple[int, Tensor], ...] = ()
 
 
 def never() -> bool:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from model.compute.disk import DiskTier
+from model.compute.gallery import Gallery
 from model.compute.network import Batch, Network, never
 from model.compute.sequence import LiveSequence, StartGuide
 from model.compute.speculation import worth_trying
@@ -96,6 +97,7 @@ class Runner:
         self._start_guide = start_guide
         self._stop_tokens = stop_tokens
         self._disk = disk
+        self._gallery = Gallery(network)
         self._sequences: dict[int, LiveSequence] = {}
         self._errors: dict[int, str] = {}
         self._read: list[bytes] = []
@@ -106,6 +108,7 @@ class Runner:
             self._release(number)
         for admit in plan.admit:
             self._admit(admit)
+        self._gallery.begin_step(partial(is_abandoned, plan.step))
         with torch.inference_mode():
             lost = {block for op in plan.operations if (block := self._operate(op)) is not None}
             chunks = {a.sequence: chunk for a in plan.advance if (chunk := self._prepare(a, lost))}
@@ -156,6 +159,7 @@ class Runner:
     def _admit(self, admit: Admit) -> None:
         self._release(admit.sequence)
         try:
+            self._gallery.check(admit.tiles)
             sequence = LiveSequence(admit, self._network.vocab_size, self._start_guide)
         except Exception as error:
             self._fail(admit.sequence, error)
@@ -176,7 +180,10 @@ class Runner:
             sequence.lost = True
         if start == end or end > len(sequence.tokens) or sequence.lost:
             return None
-        scored = sequence.scored_positions(start, end)
+        reach = self._gallery.reach(sequence.album, start, end)
+        scored = sequence.scored_positions(start, reach)
+        if reach < end:
+            return _Chunk(sequence, start, reach, scored, False, 0) if reach > start else None
         return _Chunk(sequence, start, end, scored, advance.sample, advance.lookahead)
 
     def _fault(self, advance: Advance, sequence: LiveSequence) -> str | None:
@@ -248,8 +255,11 @@ def _batch(chunks: list[_Chunk], with_states: bool) -> Batch:
     tokens, positions, wanted, query_starts = array("i"), array("i"), array("i"), array("i", [0])
     most_blocks = max(len(chunk.sequence.block_table) for chunk in chunks)
     block_tables = np.zeros((len(chunks), most_blocks), np.int32)
+    embedded: list[tuple[int, Tensor]] = []
     for row, chunk in enumerate(chunks):
         offset = len(tokens) - chunk.start
+        for position, rows in chunk.sequence.album.embedded(chunk.start, chunk.end):
+            embedded.append((offset + position, rows))
         wanted.extend([offset + position for position in chunk.wanted_positions()])
         tokens.extend(chunk.sequence.tokens[chunk.start : chunk.end])
         tokens.extend(chunk.guesses)
@@ -263,6 +273,7 @@ def _batch(chunks: list[_Chunk], with_states: bool) -> Batch:
         block_tables=torch.from_numpy(block_tables),
         wanted=_tensor(wanted),
         states=_tensor(array("i", [c.sequence.state for c in chunks])) if with_states else None,
+        embedded=tuple(embedded),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from model.compute.gallery import Album
 from model.compute.sampler import Sampler, score
 from model.compute.speculation import Lookup
 from model.protocol import Admit, Constraint, Score
@@ -31,6 +32,7 @@ class LiveSequence:
         # Packed int32, so that a batch is built by copying memory, whatever the context's length.
         self.tokens = array("i", admit.tokens)
         self.block_table = array("i")
+        self.album = Album(admit.tiles)
         self.state = admit.state
         self.unsampled: Tensor | None = None  # logits that wait for the grammar to compile
         self.lost = False  # one of its blocks failed to load

@@ -1,6 +1,12 @@
 """A rendered prompt: what the engine computes, and what the reply's parser must know of it."""
 
+import struct
 from dataclasses import dataclass
+from hashlib import shake_128
+
+from model.protocol import Tile
+
+FIRST_STAND_IN = 2**31  # far past any vocabulary
 
 
 @dataclass(frozen=True, slots=True)
@@ -9,6 +15,17 @@ class Prompt:
     text: str
     system_end: int = 0  # tokens up to the end of the system text and the tools; 0 if unknown
     suffix_start: int = 0  # where the generation suffix begins, which the next turn may rewrite
-    media: tuple[bytes, ...] = ()  # digests of what the tokens only stand in for
+    tiles: tuple[Tile, ...] = ()  # of its images
     starts_in_reasoning: bool = False
     may_reason: bool = False  # the reply begins in reasoning, or may open it itself
+
+    def cache_tokens(self) -> list[int]:
+        """A copy of the tokens in which each tile's placeholders spell its key.
+
+        So a cache tells two images apart from where they differ, and knows nothing of images.
+        """
+        tokens = self.tokens.copy()
+        for tile in self.tiles:
+            words = struct.iter_unpack("<I", shake_128(tile.key).digest(4 * tile.tokens))
+            tokens[tile.start : tile.end] = [FIRST_STAND_IN | word for (word,) in words]
+        return tokens

@@ -1,10 +1,11 @@
 """Why the cache missed: the text on both sides of where a prompt left the closest cached one."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from os.path import commonprefix
 
 from actors.trace import Departure
-from model.text.prompt import Prompt
+from model.text.prompt import FIRST_STAND_IN, Prompt
 from model.text.vocabulary import Vocabulary
 from ops.console.views import CacheMiss
 
@@ -13,11 +14,15 @@ _TOKENS_SHOWN = 64
 
 def explain_miss(prompt: Prompt, departure: Departure, vocabulary: Vocabulary) -> CacheMiss:
     position, theirs = departure.position, list(departure.cached)
-    before = prompt.tokens[max(0, position - _TOKENS_SHOWN) : position]
-    ours = prompt.tokens[position : position + _TOKENS_SHOWN]
+    tokens = prompt.cache_tokens()
+    before = tokens[max(0, position - _TOKENS_SHOWN) : position]
+    ours = tokens[position : position + _TOKENS_SHOWN]
 
     def spell(tokens: Sequence[int]) -> str:
-        return b"".join(map(vocabulary.token_bytes, tokens)).decode(errors="ignore")
+        pieces: list[bytes] = []
+        for in_image, run in groupby(tokens, lambda token: token >= FIRST_STAND_IN):
+            pieces += [b"[image %x]" % next(run)] if in_image else map(vocabulary.token_bytes, run)
+        return b"".join(pieces).decode(errors="ignore")
 
     # Spelt with what comes before, since tokens may part in the middle of a character or a word.
     this, cached = spell(before + ours), spell(before + theirs)
