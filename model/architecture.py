@@ -26,6 +26,7 @@ _DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     "qwen2": {"max_position_embeddings": 32768, "sliding_window": 4096},
     "qwen3": {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128},
 }
+DENSE_TYPES = tuple(_DEFAULTS)
 _ROPE_REQUIRES: Mapping[str, tuple[str, ...]] = {
     "default": (),
     "linear": ("factor",),
@@ -106,7 +107,8 @@ class _Config(msgspec.Struct, frozen=True):
 
 def read_architecture(config: Mapping[str, Any]) -> Architecture:
     """Raises `StartupError` for a model that we can't run."""
-    _refuse_unsupported(config)
+    if (model_type := config.get("model_type")) not in DENSE_TYPES:
+        raise unusable(f"the decoder {model_type!r} is not one of {', '.join(DENSE_TYPES)}")
     fields = _convert({**_DEFAULTS[config["model_type"]], **config}, _Config)
     family = fields.model_type
     rope = _read_rope(fields)
@@ -129,29 +131,14 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
     )
 
 
-def _refuse_unsupported(config: Mapping[str, Any]) -> None:
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in _DEFAULTS:
-        raise StartupError(
-            f"The architecture {model_type!r} is not supported: "
-            f"choose a model whose model_type is one of {', '.join(_DEFAULTS)}."
-        )
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise StartupError(
-            f"Checkpoints that are already quantized ({method or 'unknown method'!r}) are not "
-            "supported: choose the original model, which is quantized as it loads."
-        )
-
-
 def _convert(fields: Mapping[str, Any], kind: type[T]) -> T:
     try:
         return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise _unusable(str(error).replace("$.", "")) from None
+        raise unusable(str(error).replace("$.", "")) from None
 
 
-def _unusable(cause: str) -> StartupError:
+def unusable(cause: str) -> StartupError:
     return StartupError(f"config.json can't be used: {cause}. Correct it, or choose another model.")
 
 
@@ -160,9 +147,9 @@ def _read_heads(fields: _Config) -> Heads:
     kv = fields.num_key_value_heads or queries
     dim = fields.head_dim or fields.hidden_size // queries
     if queries % kv:
-        raise _unusable(f"{queries} attention heads can't share {kv} key-value heads evenly")
+        raise unusable(f"{queries} attention heads can't share {kv} key-value heads evenly")
     if dim % 2 or not dim:
-        raise _unusable(f"rotary embedding needs an even head_dim, not {dim}")
+        raise unusable(f"rotary embedding needs an even head_dim, not {dim}")
     return Heads(queries, kv, dim)
 
 
@@ -178,9 +165,9 @@ def _read_windows(fields: _Config) -> tuple[int | None, ...]:
         first = 0 if fields.model_type == "mistral" else fields.max_window_layers
         sliding = [layer >= first for layer in layers]
     if len(sliding) != len(layers):
-        raise _unusable(f"layer_types names {len(sliding)} layers of {len(layers)}")
+        raise unusable(f"layer_types names {len(sliding)} layers of {len(layers)}")
     if any(sliding) and fields.sliding_window is not None and fields.sliding_window < 1:
-        raise _unusable(f"sliding_window is {fields.sliding_window}")
+        raise unusable(f"sliding_window is {fields.sliding_window}")
     return tuple(fields.sliding_window if slides else None for slides in sliding)
 
 
@@ -188,12 +175,12 @@ def _read_rope(fields: _Config) -> Rope:
     stated = fields.rope_scaling or fields.rope_parameters or {}
     given = {key: value for key, value in stated.items() if value is not None}
     if any(isinstance(value, dict) for value in given.values()):
-        raise _unusable("RoPE parameters that differ by layer are not supported")
+        raise unusable("RoPE parameters that differ by layer are not supported")
     kind = str(given.get("rope_type", given.get("type", "default")))
     if kind not in _ROPE_REQUIRES:
-        raise _unusable(f"the RoPE type {kind!r} is not one of {', '.join(_ROPE_REQUIRES)}")
+        raise unusable(f"the RoPE type {kind!r} is not one of {', '.join(_ROPE_REQUIRES)}")
     if missing := [key for key in _ROPE_REQUIRES[kind] if key not in given]:
-        raise _unusable(f"{kind} RoPE scaling needs {', '.join(missing)}")
+        raise unusable(f"{kind} RoPE scaling needs {', '.join(missing)}")
     if fields.original_max_position_embeddings:
         given["original_max_position_embeddings"] = fields.original_max_position_embeddings
     defaults = {
@@ -204,7 +191,7 @@ def _read_rope(fields: _Config) -> Rope:
     }
     rope = _convert(defaults | given | {"rope_type": kind}, Rope)
     if rope.partial_rotary_factor != 1:
-        raise _unusable("a partial_rotary_factor is not supported")
+        raise unusable("a partial_rotary_factor is not supported")
     if kind == "yarn" and "factor" not in given:
         implied = fields.max_position_embeddings / rope.original_max_position_embeddings
         return msgspec.structs.replace(rope, factor=implied)

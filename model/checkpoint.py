@@ -13,8 +13,8 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from model import hub
-from model.architecture import read_architecture
 from model.errors import StartupError
+from model.families import admit
 from model.folder import WEIGHT_INDEX, WHOLE_WEIGHTS, check_weight_file, read_json, weight_names
 
 # Downloaded last of the text side, so that a snapshot which has them has the rest.
@@ -119,7 +119,7 @@ def _assemble(
     generation_config = folder / "generation_config.json"
     defaults = read_json(generation_config) if generation_config.name in files else {}
     if weights:
-        read_architecture(config)  # for its refusals
+        admit(config)
         _fetch_weights(folder, files, download)
     return Checkpoint(name, folder, config, defaults)
 

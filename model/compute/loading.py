@@ -1,20 +1,22 @@
 """From a checkpoint's folder and the operator's settings to a `Network`.
 
-Both functions raise `StartupError` for a checkpoint that can't be run.
+Every function raises `StartupError` for a checkpoint that can't be run.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-import torch
-
-from model.architecture import Architecture, read_architecture
-from model.compute.backends import Platform, choose_platform
-from model.compute.decoder import EMBEDDING, Decoder
-from model.compute.kernels import int4, int8
-from model.compute.kernels.backend import QUANTIZED, vocabulary_precision
+from model.architecture import read_architecture
+from model.compute.backends import choose_platform
+from model.compute.decoder import Decoder
+from model.compute.footprint import loaded_bytes, stored_precision
+from model.compute.kernels.backend import Backend
 from model.compute.network import Network
+from model.compute.shards import Entry, list_entries
 from model.compute.weights import Weights
-from model.folder import read_json
+from model.families import Kind, admit
+from model.folder import read_json, weight_files
 from model.protocol import Device, Dtype, Quantize
 
 
@@ -28,41 +30,50 @@ def load_network(
     device: Device = "auto",
 ) -> Network:
     """`cache` is a folder for quantized weights. The network loads whatever state that is in."""
-    architecture, weights, platform = _choose(folder, quantize, dtype, device)
-    network = Decoder(architecture, weights, platform.open(folder, threads, cache), platform.notes)
+    config = _admitted_config(folder)
+    platform = choose_platform(stored_precision(_entries(folder)), quantize, dtype, device)
+    backend = platform.open(folder, threads, cache)
+    network = build_network(config, Weights(folder), backend, platform.notes)
     network.notes += platform.loaded()
     return network
 
 
+def build_network(
+    config: Mapping[str, Any],
+    weights: Weights,
+    backend: Backend[Any, Any],
+    notes: tuple[str, ...] = (),
+) -> Network:
+    # Each is imported only for its own models: transformers alone takes seconds.
+    match admit(config):
+        case Kind.DENSE:
+            return Decoder(read_architecture(config), weights, backend, notes)
+        case Kind.HOSTED:
+            from model.compute.hosted.network import HostedNetwork
+
+            return HostedNetwork(config, weights, backend, notes)
+        case Kind.DEEPSEEK_V4:
+            from model.compute.deepseek_v4 import DeepseekV4
+
+            return DeepseekV4(config, weights, backend, notes)
+        case Kind.VISION:
+            from model.compute import vision
+
+            return vision.load(config, weights, backend, notes)
+
+
 def weight_bytes(folder: Path, *, quantize: Quantize, dtype: Dtype, device: Device = "auto") -> int:
     """The memory that the loaded weights will take. Only headers are read."""
-    shape, _, choice = _choose(folder, quantize, dtype, device)
-    heads = shape.heads
-
-    def padded(size: int) -> int:
-        return size + -size % int8.GROUP
-
-    qkv = padded((heads.queries + 2 * heads.kv) * heads.dim)
-    layer = qkv + padded(heads.queries * heads.dim) + 3 * padded(shape.intermediate_size)
-    vocabulary = padded(shape.vocab_size) * (1 if shape.tied_embeddings else 2)
-    layers = len(shape.windows) * layer * _group_bytes(choice, choice.precision)
-    vocabulary *= _group_bytes(choice, vocabulary_precision(choice.precision))
-    return (layers + vocabulary) * padded(shape.hidden_size) // int8.GROUP
+    config, entries = _admitted_config(folder), _entries(folder)
+    platform = choose_platform(stored_precision(entries), quantize, dtype, device)
+    return loaded_bytes(config, entries, platform)
 
 
-def _group_bytes(choice: Platform, precision: torch.dtype) -> int:
-    if precision not in QUANTIZED:
-        return int8.GROUP * precision.itemsize
-    if precision == torch.int8:
-        return int8.GROUP + torch.bfloat16.itemsize
-    values = int8.GROUP // 2 if choice.fast else int8.GROUP
-    return values + int8.GROUP // int4.PART * torch.bfloat16.itemsize
+def _admitted_config(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / "config.json")
+    admit(config)
+    return config
 
 
-def _choose(
-    folder: Path, quantize: Quantize, dtype: Dtype, device: Device
-) -> tuple[Architecture, Weights, Platform]:
-    architecture = read_architecture(read_json(folder / "config.json"))
-    weights = Weights(folder)
-    stored = weights.find(f"{EMBEDDING}.weight", architecture.vocab_size, architecture.hidden_size)
-    return architecture, weights, choose_platform(stored.dtype, quantize, dtype, device)
+def _entries(folder: Path) -> list[Entry]:
+    return [entry for file in weight_files(folder) for entry in list_entries(file)]

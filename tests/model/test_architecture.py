@@ -58,9 +58,8 @@ def test_qwen_slides_only_when_asked():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
-        ({"model_type": ["llama"]}, "not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"model_type": "gpt2"}, "'gpt2' is not one of"),
+        ({"model_type": ["llama"]}, "is not one of"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"hidden_act": "gelu"}, "gelu"),
