@@ -83,7 +83,10 @@ class LocalEngine:
         parts = self._blueprint
         ready = self.ready = await nursery.start(self.worker.run, name="worker")
         self._cache: Cache = SnapshotCache(ready) if ready.num_states else PagedCache(ready)
-        self._scheduler = Scheduler(ready, self._cache, parts.text.stop_tokens, parts.limits)
+        self._scheduler = Scheduler(
+            ready, self._cache, parts.text.stop_tokens, parts.limits, self._wake_scheduler
+        )
+        self.exports, self.imports = self._scheduler.exports, self._scheduler.imports
         preparer = Preparer(parts.text, ready, parts.defaults)
         self._tokenizer = TokenizerActor(preparer, self._jobs, self._news)
         self._detokenizer = DetokenizerActor(parts.text, self._updates)

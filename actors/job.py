@@ -16,6 +16,7 @@ from typing import Literal, Self
 
 import trio
 
+from actors.handover.handles import Handover
 from actors.trace import Mark, Trace
 from wire.errors import ApiError
 from wire.events import Completed, Event, Failed, Started
@@ -45,6 +46,7 @@ class Caller:
     path: str = ""  # of the route that takes `body`
     body: Json | None = field(default=None, repr=False)  # as it came, so that it can be replayed
     shares_cache: bool = False
+    handover: Handover | None = field(default=None, repr=False)  # in a prefill or decode role
 
     @property
     def cache_owner(self) -> str:

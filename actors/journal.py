@@ -4,10 +4,11 @@ import logging
 from urllib.parse import quote
 
 from wire.events import Completed, Failed
+from wire.handover import PEER_PATH
 
 logger = logging.getLogger("tercet.request")
 
-_POLLED_PATHS = ("/health", "/metrics")
+_POLLED_PATHS = ("/health", "/metrics", PEER_PATH)
 
 
 def log_request(

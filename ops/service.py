@@ -13,6 +13,7 @@ import trio
 from actors.engine import Blueprint, LocalEngine, open_engine
 from actors.ingress.access import Access, Keys
 from actors.ingress.app import App
+from actors.ingress.render import RenderRoutes
 from actors.ingress.routes import Routes
 from actors.ingress.sockets.gate import Gate
 from actors.ingress.stored import stored_routes
@@ -26,6 +27,7 @@ from model.sampling import Defaults, model_sampling
 from model.text.text_model import TextModel
 from ops.console.server.actor import ConsoleActor
 from ops.metrics import Metrics
+from ops.roles import role_for
 from ops.settings import DEFAULT_MODEL, DEFAULT_MODEL_SAMPLING, Settings
 from ops.storage import storage_for
 
@@ -84,15 +86,15 @@ class Service:
         self.console = ConsoleActor(settings)
         keys = Keys.of(settings.api_key, settings.api_keys)
         access = Access(keys, settings.allowed_origins, settings.allow_keyless)
-        self.app = App(
-            [
-                *self.routes.table(),
-                *stored_routes(self.routes, self.storage),
-                *self.sockets.table(),
-                self._metrics.route(),
-            ],
-            access,
-        )
+        self._role = role_for(settings, self.routes, self.storage)
+        table = [
+            *self.routes.table(),
+            *stored_routes(self.routes, self.storage),
+            *RenderRoutes(self.routes, self.storage.turns).table(),
+            *self.sockets.table(),
+            self._metrics.route(),
+        ]
+        self.app = App(self._role.adapt(table), access)
         self.sockets.install(self.app)
 
     async def serve_model(self, address: str | None = None) -> None:
@@ -105,7 +107,7 @@ class Service:
             self.console.watch(pipeline)
             self.routes.loaded = pipeline
             logger.info("Serving %s%s", engine.served.name, f" at {address}" if address else "")
-            await self.storage.run(pipeline)
+            await self._role.run(pipeline)
 
     @asynccontextmanager
     async def _open_engine(self) -> AsyncIterator[Engine]:

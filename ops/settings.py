@@ -73,6 +73,17 @@ def _origins(value: Any) -> Any:
     return tidy
 
 
+def _peers(value: Any) -> Any:
+    urls = value.split(",") if isinstance(value, str) else value
+    if not isinstance(urls, list | tuple):
+        return value
+    tidy = [url for each in urls if (url := str(each).strip().rstrip("/"))]
+    for url in tidy:
+        if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?", url, re.ASCII):
+            raise ValueError(f"{url!r} is not a replica's URL, such as http://10.0.0.5:8000")
+    return tidy
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="TERCET_", env_ignore_empty=True, use_attribute_docstrings=True, frozen=True
@@ -138,6 +149,14 @@ class Settings(BaseSettings):
     """The model's name at the upstream, if it lists several and MODEL is none of them."""
     upstream_timeout: PositiveFloat = 600.0
     """Seconds of silence from the upstream after which a request fails."""
+    role: Literal["both", "prefill", "decode"] = "both"
+    """Behind a disaggregating router: compute prompts for other replicas, or take theirs."""
+    peers: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_peers)] = ()
+    """For --role decode: the prefill replicas' URLs, with commas between."""
+    peer_secret: Annotated[str, Field(min_length=16)] | None = Field(None, repr=False)
+    """What the replicas that exchange KV sign with; at least 16 characters."""
+    kv_hold: PositiveFloat = 60.0
+    """For --role prefill: seconds for which a prompt's KV waits for its decode replica."""
     max_running: PositiveInt = _LIMITS.max_running
     """The most replies that are computed at once."""
     max_waiting: PositiveInt = _LIMITS.max_waiting

@@ -16,6 +16,7 @@ from actors.ingress.connection import Connection, HttpRequest
 from actors.ingress.replies import current_request, error_response, json_response
 from actors.ingress.uploads import Upload
 from wire import openapi
+from wire.handover import PEER_PATH
 from wire.openapi import Operation
 
 Route = tuple[Operation, Callable[..., Awaitable[Response]]]
@@ -56,7 +57,8 @@ class App(QuartTrio):
 
     async def admit_caller(self) -> None:
         request = current_request()
-        if request.path != "/health":
+        is_peer = request.path == PEER_PATH and request.url_rule  # it checks a signature instead
+        if request.path != "/health" and not is_peer:
             request.caller = self.access.admit(request, request.id)
             if isinstance(request.body, Upload):
                 request.body.count_against(self._held_by_owner, request.caller.owner)

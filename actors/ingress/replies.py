@@ -36,8 +36,10 @@ def speaks_anthropic(request: HttpRequest) -> bool:
 
 
 async def read_body(decode: Callable[[Json], T]) -> T:
-    """Read the body, and make sense of it off the event loop."""
+    """Read the body, and make sense of it off the event loop. It may be asked for twice."""
     request = current_request()
+    if request.caller.body is not None:
+        return await trio.to_thread.run_sync(decode, request.caller.body, abandon_on_cancel=True)
     assert isinstance(request.body, Upload)
     data, media_type = await request.body.whole(), request.mimetype
 

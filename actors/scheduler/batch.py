@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from actors.job import Priority
 from actors.scheduler.budget import StepBudget
 from actors.scheduler.cache import Cache
+from actors.scheduler.errands import Errands
+from actors.scheduler.imports import Imports
 from actors.scheduler.sequence import Sequence
 from model.protocol import Abandon, Advance, Output, Plan, Ready, Result
 
@@ -21,7 +23,9 @@ SUSPICIOUS_DEATHS = 2
 
 
 class Batch:
-    def __init__(self, ready: Ready, cache: Cache, max_running: int) -> None:
+    def __init__(
+        self, ready: Ready, cache: Cache, max_running: int, errands: Errands, imports: Imports
+    ) -> None:
         self.waiting: dict[Sequence, None] = {}
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.budget = StepBudget(ready.max_step_tokens)
@@ -30,6 +34,8 @@ class Batch:
         self.computed_tokens = 0
         self.preemptions = 0
         self._cache = cache
+        self._errands = errands
+        self._imports = imports
         self._lookahead = ready.lookahead
         self._last_abandoned = -1
         self._max_running = max_running
@@ -52,7 +58,7 @@ class Batch:
             return None
         self._admit(now)
         shares = self.budget.share(self._next_group(), now)
-        housekeeping = self._cache.take_operations()
+        housekeeping = [*self._cache.take_operations(), *self._errands.take(self.steps)]
         if not (shares or self._released or housekeeping):
             return None
         plan = Plan(epoch, self.steps, self._released, [], housekeeping, [])
@@ -86,6 +92,7 @@ class Batch:
         plan, sequences = self._in_flight.popleft()
         assert (plan.epoch, plan.step) == (result.epoch, result.step)
         self._cache.forget(result.forgotten)
+        self._errands.land(result)
         pairs = zip(plan.advance, result.outputs, strict=True)
         if computed := sum(output.computed - advance.start for advance, output in pairs):
             self.computed_tokens += computed
@@ -137,7 +144,9 @@ class Batch:
         held_up = len(Priority)
         for sequence in self._queue(now):
             priority, reuse = sequence.job.caller.priority, not sequence.scores_prompt
-            if priority >= held_up or (reuse and sequence.lease.match().pending):
+            if priority >= held_up or self._imports.holds_back(sequence):
+                continue
+            if reuse and sequence.lease.match().pending:
                 continue
             if not self._enter_by_force(sequence, reuse, now):
                 held_up = priority
@@ -165,8 +174,12 @@ class Batch:
         return sorted(places, key=places.__getitem__)
 
     def _enter(self, sequence: Sequence, reuse: bool) -> bool:
-        if len(self.running) >= self._max_running:
+        if len(self.running) + len(self._imports) >= self._max_running:
             return False
+        if not self._imports.begin(sequence):
+            return False
+        if self._imports.holds_back(sequence):  # it has its room, and runs when that is filled
+            return True
         if (position := sequence.lease.admit(reuse=reuse)) is None:
             return False
         sequence.resume_at(position)

@@ -6,13 +6,16 @@ for the detokenizer; `batch` decides which of the requests' sequences run.
 
 import itertools
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from actors.job import Job
 from actors.messages import Accepted, Chunk, Generated, Retired, Submission, Update, WorkerReady
 from actors.scheduler.batch import SUSPICIOUS_DEATHS, Batch
 from actors.scheduler.cache import Cache, CacheStatistics
+from actors.scheduler.errands import Errands
+from actors.scheduler.exports import Exports, ExportStatistics
+from actors.scheduler.imports import Imports, ImportStatistics, cached_tokens
 from actors.scheduler.sequence import Sequence
 from actors.trace import Mark
 from model.protocol import Abandon, Plan, Ready, Result
@@ -42,6 +45,8 @@ class SchedulerStatistics:
     computed_tokens: int
     paused: bool
     cache: CacheStatistics
+    exports: ExportStatistics
+    imports: ImportStatistics
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,14 +68,22 @@ class _Tenant:
 
 class Scheduler:
     def __init__(
-        self, ready: Ready, cache: Cache, stop_tokens: Collection[int], limits: Limits
+        self,
+        ready: Ready,
+        cache: Cache,
+        stop_tokens: Collection[int],
+        limits: Limits,
+        wake: Callable[[], None],
     ) -> None:
         self.steps_allowed: int | None = None  # a number while the operator holds it
         self._context_length = ready.context_length
         self._cache = cache
         self._stop_tokens = stop_tokens
         self._limits = limits
-        self._batch = Batch(ready, cache, limits.max_running)
+        self._errands = Errands(wake)
+        self.exports = Exports(ready, cache, self._errands)
+        self.imports = Imports(ready, cache, self._errands)
+        self._batch = Batch(ready, cache, limits.max_running, self._errands, self.imports)
         self._tenants: dict[Job, _Tenant] = {}
         self._sequence_ids = itertools.count()
         self._epoch: int | None = None  # of the worker, while there is one
@@ -78,7 +91,7 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not self._tenants
+        return not self._tenants and not len(self.exports)
 
     def submit(self, submission: Submission) -> None:
         job, n = submission.job, submission.job.request.n
@@ -90,10 +103,11 @@ class Scheduler:
             full = Overloaded("The queue is full: too many images are waiting.")
             self._updates.append(Retired(job, full))
             return
+        self.imports.check(submission)
         sequences = []
         for choice in range(len(submission.prompts) * n):
             prompt = submission.prompts[choice // n]
-            tokens = prompt.cache_tokens()
+            tokens = self.exports.tokens_to_compute(prompt, job.caller)
             lease = self._cache.lease(prompt, tokens, job.caller)
             id = next(self._sequence_ids)
             sequences.append(Sequence(id, submission, choice, tokens, lease, self._context_length))
@@ -121,6 +135,9 @@ class Scheduler:
 
     def lose_worker(self, *, blame: bool) -> None:
         self._epoch = None
+        self._errands.lose_worker()
+        self.exports.lose_worker()
+        self.imports.lose_worker()
         for sequence in self._batch.lose_worker(blame=blame):
             if sequence.workers_lost > SUSPICIOUS_DEATHS:
                 logger.error("%s was running at each death of the worker", sequence.job.id)
@@ -128,6 +145,7 @@ class Scheduler:
 
     def review(self, now: float) -> None:
         """Act on the marks on every job's handle, and on its deadlines."""
+        self.exports.review(now)
         for job, tenant in list(self._tenants.items()):
             if self._has_stalled(job, tenant, now):
                 job.abort(RequestTimeout("The client stopped reading its reply."))
@@ -165,6 +183,8 @@ class Scheduler:
             computed_tokens=self._batch.computed_tokens,
             paused=self.steps_allowed is not None,
             cache=self._cache.statistics(),
+            exports=self.exports.statistics(),
+            imports=self.imports.statistics(),
         )
 
     def progress(self, job: Job) -> list[Progress]:
@@ -210,6 +230,8 @@ class Scheduler:
             if not sequence.done:
                 self._batch.remove(sequence)
                 tenant.unfinished -= 1
+                if self._epoch is not None:
+                    self.exports.hold(sequence)
         if tenant.unfinished == 0:
             self._retire(job, None)
 
@@ -218,8 +240,9 @@ class Scheduler:
         for sequence in sequences:
             if not sequence.done:
                 self._batch.remove(sequence)
+        self.imports.retire(job)
         # Siblings find their prompt cached by the first of them, which saves the client nothing.
-        cached = sum(sequence.cached_tokens for sequence in sequences[:: job.request.n])
+        cached = sum(map(cached_tokens, sequences[:: job.request.n]))
         started = min((s.started for s in sequences if s.started is not None), default=None)
         guesses = Speculation(
             sum(s.proposed for s in sequences), sum(s.accepted for s in sequences)

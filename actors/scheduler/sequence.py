@@ -100,7 +100,7 @@ class Sequence:
         prompt = self.submission.prompts[self.choice // request.n]
         return Admit(
             sequence=self.id,
-            tokens=prompt.tokens + self.tokens[self.prompt_length :],
+            tokens=prompt.tokens[: self.prompt_length] + self.tokens[self.prompt_length :],
             prompt_length=self.prompt_length,
             sampling=self.submission.sampling,
             choice=self.choice,

@@ -59,7 +59,9 @@ def test_the_route_table_and_the_order_of_its_guards():
         "POST /v1/batches",
         "POST /v1/batches/<id>/cancel",
         "POST /v1/chat/completions",
+        "POST /v1/chat/completions/render",
         "POST /v1/completions",
+        "POST /v1/completions/render",
         "POST /v1/files",
         "POST /v1/messages",
         "POST /v1/messages/batches",
@@ -69,6 +71,7 @@ def test_the_route_table_and_the_order_of_its_guards():
         "POST /v1/responses/<id>/cancel",
         "POST /v1/responses/compact",
         "POST /v1/responses/input_tokens",
+        "POST /v1/responses/render",
     ]
     assert [guard.__name__ for guard in app.before_request_funcs[None]] == [
         "answer_preflight",
