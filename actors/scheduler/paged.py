@@ -9,15 +9,15 @@ wait for it, unless their priority is higher, and take over if the claim is drop
 match ends, the disk's may go on.
 """
 
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Collection, Iterable
+from itertools import islice, takewhile
 
 from actors.job import Caller, Priority
-from actors.scheduler.cache import CacheStatistics, Match
+from actors.scheduler.cache import CacheStatistics, Export, Intake, Match
 from actors.scheduler.keys import Keys
 from actors.scheduler.pool import Block, BlockPool, Contents
 from actors.scheduler.shelf import Shelf
-from model.protocol import CacheOperation, CopyBlock, LoadBlock, Ready
+from model.protocol import CacheOperation, CopyBlock, LoadBlock, Place, Ready
 from model.text.prompt import Prompt
 
 # A popular prefix has thousands of continuations, and the best of them saves less than a block.
@@ -36,6 +36,52 @@ class PagedCache:
     def lease(self, prompt: Prompt, tokens: list[int], caller: Caller) -> "PagedLease":
         keys = Keys(self._worker, tokens, caller)
         return PagedLease(self, tokens, keys, caller.priority)
+
+    def length_to_export(self, prompt: Prompt, caller: Caller) -> int:
+        return len(prompt.tokens)
+
+    def export(self, prompt: Prompt, caller: Caller) -> Export | None:
+        """Full blocks only: the rest of another may hold what its last user left there."""
+        keys = Keys(self._worker, prompt.cache_tokens(), caller)
+        if not (blocks := self.known_blocks(keys, (len(prompt.tokens) - 1) // self.block_size)):
+            return None
+        for block in blocks:
+            self.pool.hold(block)
+        places = [Place(block.id) for block in blocks]
+        return Export(len(blocks) * self.block_size, places, lambda: self.release(blocks))
+
+    def intake(self, prompt: Prompt, caller: Caller, position: int) -> Intake | None:
+        tokens, size, count = prompt.cache_tokens(), self.block_size, position // self.block_size
+        keys = Keys(self._worker, tokens, caller)
+        blocks = self.known_blocks(keys, count)
+        lacking = range(len(blocks), count)
+        if self.pool.available < len(lacking) + sum(block.holders == 0 for block in blocks):
+            return None
+        for block in blocks:
+            self.pool.hold(block)
+        blocks += [self.pool.allocate() for _ in lacking]
+
+        def close(written: Collection[int]) -> None:
+            for index in takewhile(written.__contains__, lacking):
+                key, its_tokens = keys[index + 1], tokens[index * size : (index + 1) * size]
+                self.pool.index(blocks[index], Contents(key, keys[index], tuple(its_tokens)))
+                self.shelf.save(blocks[index].id, key, depth=index)
+            self.release(blocks)
+
+        return Intake({index: Place(blocks[index].id) for index in lacking}, close)
+
+    def known_blocks(self, keys: Keys, most: int) -> list[Block]:
+        blocks = []
+        for count in range(1, most + 1):
+            if (block := self.pool.find(keys[count])) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def release(self, blocks: list[Block]) -> None:
+        # A prefix is useless without its head, so the tail must be evicted first.
+        for block in reversed(blocks):
+            self.pool.release(block)
 
     def take_operations(self) -> list[CacheOperation]:
         return self.shelf.take_operations()
@@ -154,9 +200,7 @@ class PagedLease:
         for count in self._claimed:
             self._drop_claim(count)
         self._cache.shelf.touch(self._keys.first(self._computed // self._size))
-        # A prefix is useless without its head, so the tail must be evicted first.
-        for block in reversed(self._blocks):
-            self._cache.pool.release(block)
+        self._cache.release(self._blocks)
         self._blocks, self._operations, self._claimed = [], [], range(0)
         self._computed = self._blocks_told = 0
 
@@ -180,12 +224,7 @@ class PagedLease:
         return -(-length // self._size)
 
     def _shared_blocks(self) -> list[Block]:
-        blocks = []
-        for count in range(1, self._sharable + 1):
-            if (block := self._cache.pool.find(self._keys[count])) is None:
-                break
-            blocks.append(block)
-        return blocks
+        return self._cache.known_blocks(self._keys, self._sharable)
 
     def _closest_continuation(self, index: int) -> tuple[Block | None, int]:
         """Find the known block that starts most like ours at `index`, and how many tokens agree."""

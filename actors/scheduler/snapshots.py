@@ -8,13 +8,13 @@ An admitted sequence claims the snapshots that it is about to take of its prompt
 resume there wait for it, unless their priority is higher, and take over if the claim is dropped.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from actors.job import Caller, Priority
-from actors.scheduler.cache import CacheStatistics, Match
+from actors.scheduler.cache import CacheStatistics, Export, Intake, Match
 from actors.scheduler.keys import Keys
 from actors.scheduler.vault import Snapshot, Vault
-from model.protocol import CacheOperation, CopyBlock, CopyState, Ready
+from model.protocol import CacheOperation, CopyBlock, CopyState, Place, Ready
 from model.text.prompt import Prompt
 
 INTERVAL = 2048  # tokens
@@ -30,10 +30,58 @@ class SnapshotCache:
 
     def lease(self, prompt: Prompt, tokens: list[int], caller: Caller) -> "SnapshotLease":
         keys = Keys(self._worker, tokens, caller)
-        # The next turn may rewrite the generation suffix, and the last token is never skipped.
-        last = len(prompt.tokens) - 1
-        landmarks = {min(prompt.system_end, last), min(prompt.suffix_start or last, last)} - {0}
+        landmarks = {min(prompt.system_end, len(prompt.tokens) - 1), _last_landmark(prompt)} - {0}
         return SnapshotLease(self, tokens, keys, landmarks, caller.priority)
+
+    def length_to_export(self, prompt: Prompt, caller: Caller) -> int:
+        """Ending at the landmark leaves a snapshot there even when no slot is spare for a copy."""
+        keys, landmark = Keys(self._worker, prompt.cache_tokens(), caller), _last_landmark(prompt)
+        known = self.furthest(keys, before=len(prompt.tokens))
+        return landmark if landmark > (known.position if known else 0) else len(prompt.tokens)
+
+    def export(self, prompt: Prompt, caller: Caller) -> Export | None:
+        keys = Keys(self._worker, prompt.cache_tokens(), caller)
+        if (snapshot := self.furthest(keys, before=len(prompt.tokens))) is None:
+            return None
+        self.vault.open(snapshot)
+        places = [*map(Place, snapshot.blocks), Place(snapshot.state, is_state=True)]
+        return Export(snapshot.position, places, lambda: self.vault.close(snapshot))
+
+    def intake(self, prompt: Prompt, caller: Caller, position: int) -> Intake | None:
+        vault, size = self.vault, self.block_size
+        keys = Keys(self._worker, prompt.cache_tokens(), caller)
+        known = self.furthest(keys, before=position)
+        blocks = known.blocks[: known.position // size] if known else []
+        lacking = range(len(blocks), -(-position // size))
+        if not vault.has_state or vault.spare_blocks(blocks) < len(lacking):
+            return None
+        vault.hold(blocks)
+        blocks += [vault.allocate_block() for _ in lacking]
+        state, index = vault.allocate_state(), position // size
+        parts = {number: Place(blocks[number]) for number in lacking}
+        parts[len(blocks)] = Place(state, is_state=True)
+
+        def close(written: Collection[int]) -> None:
+            if len(written) == len(parts):
+                key = keys.through(index, position)
+                vault.keep(Snapshot(keys[index], key, position, state, blocks), landmark=True)
+            else:
+                vault.release_state(state)
+            vault.release(blocks)
+
+        return Intake(parts, close)
+
+    def furthest(self, keys: Keys, *, before: int) -> Snapshot | None:
+        for count in reversed(range((before - 1) // self.block_size + 1)):
+            usable = [
+                snapshot
+                for snapshot in self.vault.under(keys[count])
+                if snapshot.position < before
+                and snapshot.key == keys.through(count, snapshot.position)
+            ]
+            if usable:
+                return max(usable, key=lambda snapshot: snapshot.position)
+        return None
 
     def take_operations(self) -> list[CacheOperation]:
         return []
@@ -183,16 +231,7 @@ class SnapshotLease:
             self.state = vault.consume(source)
 
     def _furthest(self) -> Snapshot | None:
-        for count in reversed(range((len(self._tokens) - 1) // self._size + 1)):
-            usable = [
-                snapshot
-                for snapshot in self._cache.vault.under(self._keys[count])
-                if snapshot.position < len(self._tokens)
-                and snapshot.key == self._key(snapshot.position)
-            ]
-            if usable:
-                return max(usable, key=lambda snapshot: snapshot.position)
-        return None
+        return self._cache.furthest(self._keys, before=len(self._tokens))
 
     def _publish(self, before: int) -> None:
         while self._taken and self._taken[0].position < before:
@@ -213,3 +252,9 @@ class SnapshotLease:
         if self._source:
             self._cache.vault.close(self._source)
             self._source = None
+
+
+def _last_landmark(prompt: Prompt) -> int:
+    """The next turn may rewrite the generation suffix, and the last token is never skipped."""
+    last = len(prompt.tokens) - 1
+    return min(prompt.suffix_start or last, last)

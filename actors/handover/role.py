@@ -1,0 +1,41 @@
+"""What a replica does in a fleet. The plain one does everything, and reads no routing hints."""
+
+from collections.abc import Awaitable, Callable, Iterable
+
+from quart import Response
+
+from actors.batches.storage import Storage
+from actors.engine import LocalEngine
+from actors.ingress.app import Route
+from actors.ingress.routes import Routes
+from actors.pipeline import Pipeline
+from wire import chat, completions, messages, responses
+from wire.dialect import Generation
+
+Handler = Callable[[], Awaitable[Response]]
+
+# The routes that a router sends to both roles in turn: each dialect's first.
+LEGS = {
+    endpoint.path: endpoint
+    for dialect in (chat, completions, responses, messages)
+    if isinstance(endpoint := dialect.ENDPOINTS[0], Generation)
+}
+
+
+class Role:
+    def __init__(self, routes: Routes, storage: Storage) -> None:
+        self._routes = routes
+        self._storage = storage
+
+    @property
+    def _engine(self) -> LocalEngine:
+        engine = self._routes.pipeline.engine
+        assert isinstance(engine, LocalEngine)
+        return engine
+
+    def adapt(self, table: Iterable[Route]) -> Iterable[Route]:
+        return table
+
+    async def run(self, pipeline: Pipeline) -> None:
+        """Do the role's own work, and the store's, until cancelled."""
+        await self._storage.run(pipeline)

@@ -1,0 +1,62 @@
+"""A request's prompt as token ids, by which vllm-router finds the replica that has its prefix.
+
+The router posts every request here on every replica, so nothing is computed, cached or stored.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import trio
+from quart import Response
+
+from actors.ingress.app import Route
+from actors.ingress.replies import current_request, json_response, read_body
+from actors.ingress.routes import Routes
+from actors.store.turns import Turns
+from wire import chat, completions, responses
+from wire.chat.decode import decode as decode_chat
+from wire.compact_json import dumps
+from wire.completions.decode import decode as decode_completion
+from wire.dialect import Exchange
+from wire.openapi import Operation
+from wire.request import Json
+from wire.responses.decode import decode_response
+
+
+@dataclass(frozen=True, slots=True)
+class RenderRoutes:
+    routes: Routes
+    turns: Turns
+
+    def table(self) -> Iterator[Route]:
+        for endpoint, handler in (
+            (chat.ENDPOINTS[0], self.chat),
+            (completions.ENDPOINTS[0], self.completion),
+            (responses.ENDPOINTS[0], self.response),
+        ):
+            path = f"{endpoint.path}/render"
+            yield Operation("POST", path, "The prompt's token ids", endpoint.body), handler
+
+    async def chat(self) -> Response:
+        served = self.routes.pipeline.engine.served
+        (prompt,) = await self._render(await read_body(lambda body: decode_chat(body, served)))
+        return json_response(prompt)
+
+    async def completion(self) -> Response:
+        served = self.routes.pipeline.engine.served
+        prompts = await self._render(await read_body(lambda body: decode_completion(body, served)))
+        return Response(dumps(prompts), content_type="application/json")
+
+    async def response(self) -> Response:
+        served, owner = self.routes.pipeline.engine.served, current_request().caller.owner
+        body, earlier = await self.turns.resolve(await read_body(lambda raw: raw), owner)
+        exchange = await trio.to_thread.run_sync(
+            decode_response, body, served, earlier, abandon_on_cancel=True
+        )
+        (prompt,) = await self._render(exchange)
+        return json_response(prompt)
+
+    async def _render(self, exchange: Exchange) -> list[Json]:
+        engine, request = self.routes.pipeline.engine, exchange.request
+        singles = (replace(request, sources=(source,)) for source in request.sources)
+        return [{"token_ids": (await engine.render(single)).tokens} for single in singles]

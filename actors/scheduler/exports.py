@@ -1,0 +1,103 @@
+"""The KV that a prefill replica holds for its peers, until they release it or it expires.
+
+Nothing tells us of a client that leaves between the two legs of its request, hence the expiry.
+What is no longer held stays in the prefix cache, for the conversation's next turn.
+"""
+
+import secrets
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from actors.handover.handles import Consignment
+from actors.job import Caller
+from actors.scheduler.cache import Cache, Export
+from actors.scheduler.errands import Errand, Errands, size_of
+from actors.scheduler.keys import Keys
+from actors.scheduler.sequence import Sequence
+from model.protocol import ReadKv, Ready
+from model.text.prompt import Prompt
+from wire.errors import InvalidRequest, NotFound
+from wire.handover import PIECE_BYTES, Offer
+
+
+@dataclass(frozen=True, slots=True)
+class ExportStatistics:
+    holds: int
+    expired: int
+    bytes_read: int
+
+
+@dataclass(slots=True)
+class _Hold:
+    export: Export
+    seconds: float
+    expires: float | None = None  # set at the next review
+
+
+class Exports:
+    def __init__(self, worker: Ready, cache: Cache, errands: Errands) -> None:
+        self._worker = worker
+        self._cache = cache
+        self._errands = errands
+        self._holds: dict[bytes, _Hold] = {}
+        self._expired = self._bytes_read = 0
+
+    def __len__(self) -> int:
+        return len(self._holds)
+
+    def tokens_to_compute(self, prompt: Prompt, caller: Caller) -> list[int]:
+        tokens = prompt.cache_tokens()
+        if isinstance(caller.handover, Consignment):
+            del tokens[self._cache.length_to_export(prompt, caller) :]
+        return tokens
+
+    def hold(self, sequence: Sequence) -> None:
+        """Call this as soon as a sequence has let go of its KV, before anything can evict that."""
+        job, index = sequence.job, sequence.choice // sequence.job.request.n
+        consignment, prompt = job.caller.handover, sequence.submission.prompts[index]
+        if not isinstance(consignment, Consignment) or job.aborted or index in consignment.offers:
+            return
+        if export := self._cache.export(prompt, job.caller):
+            id = secrets.token_bytes(16)
+            digest = digest_of(self._worker, prompt, job.caller, export.position)
+            self._holds[id] = _Hold(export, consignment.hold_seconds)
+            consignment.offers[index] = Offer(id, export.position, digest, sequence.cached_tokens)
+
+    def read(self, id: bytes, numbers: list[int]) -> Errand:
+        if (hold := self._holds.get(id)) is None:
+            raise NotFound("That KV is no longer held; see --kv-hold.")
+        parts = hold.export.parts
+        if not numbers or not all(0 <= number < len(parts) for number in numbers):
+            raise InvalidRequest(f"That KV has the parts 0 to {len(parts) - 1}.")
+        places = [parts[number] for number in numbers]
+        if (size := size_of(places, self._worker)) > PIECE_BYTES and len(places) > 1:
+            raise InvalidRequest(f"A piece of several parts has at most {PIECE_BYTES} bytes.")
+        hold.expires = None
+        self._bytes_read += size
+        return self._errands.add(ReadKv(places))
+
+    def release(self, id: bytes) -> None:
+        if hold := self._holds.pop(id, None):
+            self._errands.after_all(hold.export.release)
+
+    def review(self, now: float) -> None:
+        for id, hold in list(self._holds.items()):
+            if hold.expires is None:
+                hold.expires = now + hold.seconds
+            elif now >= hold.expires:
+                self._expired += 1
+                self.release(id)
+
+    def lose_worker(self) -> None:
+        for id in list(self._holds):
+            self.release(id)
+
+    def statistics(self) -> ExportStatistics:
+        return ExportStatistics(len(self._holds), self._expired, self._bytes_read)
+
+
+def digest_of(worker: Ready, prompt: Prompt, caller: Caller, position: int) -> bytes:
+    """The cache's own name for a prefix, as a replica with another copy of the weights has it."""
+    keys = Keys(replace(worker, fingerprint=worker.kv_format), prompt.cache_tokens(), caller)
+    return keys.through(position // worker.block_size, position)

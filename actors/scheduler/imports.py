@@ -1,0 +1,123 @@
+"""The KV that a decode replica takes from its peers.
+
+A sequence with an offer waits in the queue like any other. When its turn comes, room is reserved
+and the transfer begins. What arrives goes into the prefix cache, where the sequence then finds it.
+So a transfer that fails is no more than a shorter hit, and the rest is computed here.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from actors.handover.handles import Arrival, Claim
+from actors.job import Job
+from actors.messages import Submission
+from actors.scheduler.cache import Cache, Intake
+from actors.scheduler.errands import Errand, Errands
+from actors.scheduler.exports import digest_of
+from actors.scheduler.sequence import Sequence
+from model.protocol import Ready, WriteKv
+
+logger = logging.getLogger("tercet.handover")
+
+Outcome = Literal["received", "unneeded", "refused", "failed", "abandoned"]
+
+
+@dataclass(frozen=True, slots=True)
+class ImportStatistics:
+    under_way: int
+    outcomes: Mapping[Outcome, int]
+    bytes_written: int
+
+
+class Imports:
+    def __init__(self, worker: Ready, cache: Cache, errands: Errands) -> None:
+        self.outcomes = Counter[Outcome](dict.fromkeys(get_args(Outcome), 0))
+        self._worker = worker
+        self._cache = cache
+        self._errands = errands
+        self._intakes: dict[Arrival, Intake] = {}
+        self._bytes_written = 0
+
+    def __len__(self) -> int:
+        return len(self._intakes)
+
+    def check(self, submission: Submission) -> None:
+        """Refuse each offer that was made for other tokens, or to another key."""
+        job, prompts = submission.job, submission.prompts
+        if not isinstance(job.caller.handover, Claim):
+            return
+        for index, arrival in job.caller.handover.arrivals.items():
+            offer, prompt = arrival.offer, prompts[index] if index < len(prompts) else None
+            if (
+                prompt is None
+                or offer.position >= len(prompt.tokens)
+                or offer.digest != digest_of(self._worker, prompt, job.caller, offer.position)
+            ):
+                logger.warning("%s was offered the KV of another prompt or API key.", job.id)
+                self.end(arrival, "refused")
+
+    def holds_back(self, sequence: Sequence) -> bool:
+        return bool(self._intakes) and _arrival_for(sequence) in self._intakes
+
+    def begin(self, sequence: Sequence) -> bool:
+        """Start the sequence's transfer, if it needs one. False: there is no room for that."""
+        if (arrival := _arrival_for(sequence)) is None or arrival.over:
+            return True
+        job, offer = sequence.job, arrival.offer
+        prompt = sequence.submission.prompts[sequence.choice // job.request.n]
+        arrival.known_tokens = sequence.lease.match().tokens
+        if sequence.scores_prompt or arrival.known_tokens >= offer.position:
+            self.end(arrival, "unneeded")
+        elif (intake := self._cache.intake(prompt, job.caller, offer.position)) is None:
+            return False
+        else:
+            self._intakes[arrival], arrival.wanted = intake, intake.parts
+            arrival.decided.set()
+        return True
+
+    def write(self, arrival: Arrival, numbers: list[int], data: bytes) -> Errand:
+        assert arrival in self._intakes and not arrival.over
+        errand = self._errands.add(WriteKv([arrival.wanted[number] for number in numbers], data))
+        errand.then.append(lambda: arrival.written.update(numbers if errand.succeeded else ()))
+        self._bytes_written += len(data)
+        return errand
+
+    def end(self, arrival: Arrival, outcome: Outcome) -> None:
+        """Only the first outcome counts."""
+        if arrival.over:
+            return
+        arrival.over = True
+        arrival.decided.set()
+        self.outcomes[outcome] += 1
+        self._errands.after_all(lambda: self._close(arrival))
+
+    def retire(self, job: Job) -> None:
+        if isinstance(job.caller.handover, Claim):
+            for arrival in job.caller.handover.arrivals.values():
+                self.end(arrival, "abandoned")
+
+    def lose_worker(self) -> None:
+        for arrival in list(self._intakes):
+            self.end(arrival, "failed")
+
+    def statistics(self) -> ImportStatistics:
+        return ImportStatistics(len(self._intakes), dict(self.outcomes), self._bytes_written)
+
+    def _close(self, arrival: Arrival) -> None:
+        if intake := self._intakes.pop(arrival, None):
+            intake.close(arrival.written)
+
+
+def cached_tokens(sequence: Sequence) -> int:
+    arrival = _arrival_for(sequence)
+    if arrival is None or not arrival.written:
+        return sequence.cached_tokens
+    return arrival.cached_tokens(resumed_at=sequence.cached_tokens)
+
+
+def _arrival_for(sequence: Sequence) -> Arrival | None:
+    claim, index = sequence.job.caller.handover, sequence.choice // sequence.job.request.n
+    return claim.arrivals.get(index) if isinstance(claim, Claim) else None

@@ -1,0 +1,29 @@
+"""The role that the settings ask for."""
+
+from actors.batches.storage import Storage
+from actors.handover.role import Role
+from actors.ingress.routes import Routes
+from model.errors import StartupError
+from ops.settings import Settings
+from wire.handover import Secret
+
+
+def role_for(settings: Settings, routes: Routes, storage: Storage) -> Role:
+    """One file may serve a whole fleet, so the settings of another role are ignored."""
+    if settings.role == "both":
+        return Role(routes, storage)
+    if settings.upstream is not None:
+        raise StartupError(f"--role {settings.role} needs a model of its own, not an --upstream.")
+    if settings.peer_secret is None:
+        raise StartupError(f"--role {settings.role} needs the fleet's --peer-secret.")
+    secret = Secret(settings.peer_secret)
+    if settings.role == "prefill":
+        from actors.handover.prefill import PrefillRole
+
+        return PrefillRole(routes, storage, secret, settings.kv_hold)
+    if not settings.peers:
+        raise StartupError("--role decode needs --peers, the URLs of the prefill replicas.")
+    from actors.handover.decode import DecodeRole
+    from actors.handover.peers import Peers
+
+    return DecodeRole(routes, storage, secret, Peers(settings.peers, secret))
