@@ -6,9 +6,10 @@ threads, several requests at a time, so a huge prompt holds up neither the strea
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -25,6 +26,10 @@ from model.text.text_model import TextModel
 from wire.errors import ApiError, ContextOverflow, InternalError
 from wire.events import Failed
 from wire.request import Conversation, Request, Source
+
+if TYPE_CHECKING:  # Pillow and httpx take a while to import, and most models need neither.
+    from actors.downloads import Downloader
+    from model.text.images.viewer import Viewer
 
 logger = logging.getLogger("tercet.tokenizer")
 
@@ -46,12 +51,17 @@ class Preparer:
         self._grammars = Grammars(text.syntax, text.vocabulary, text.stop_tokens)
         self._ready = ready
         self._defaults = defaults
+        self.viewer: Viewer | None = None
+        if text.tiling is not None:
+            from model.text.images import viewer
+
+            self.viewer = viewer.Viewer(text.tiling)
 
     def prepare(self, job: Job) -> Submission:
         request = job.request
         sampling = self._defaults.complete_sampling(request.sampling, self._ready.vocab_size)
         sources = [self._with_defaults(source) for source in request.sources]
-        prompts = tuple(self._render_to_fit(source, request) for source in sources)
+        prompts = tuple(self._prompt(source, job) for source in sources)
         constraints = tuple(
             self._grammars.constrain(request, source, prompt)
             for source, prompt in zip(sources, prompts, strict=True)
@@ -62,12 +72,26 @@ class Preparer:
         """Give the prompt that a request with one source would have, even if it doesn't fit."""
         (source,) = request.sources
         limit = counting_limit(self._ready.context_length)
+        if self.viewer and isinstance(source, Conversation):
+            source = self.viewer.inspect(source)
         return self._render(self._with_defaults(source), request, limit)
 
     def _with_defaults(self, source: Source) -> Source:
         if isinstance(source, Conversation):
             return replace(source, thinking=self._defaults.complete_thinking(source.thinking))
         return source
+
+    def _prompt(self, source: Source, job: Job) -> Prompt:
+        if not (self.viewer and isinstance(source, Conversation)):
+            return self._render_to_fit(source, job.request)
+
+        def checkpoint() -> None:
+            if job.aborted:
+                raise job.aborted
+
+        owner = job.caller.cache_owner
+        prompt = self._render_to_fit(self.viewer.inspect(source, owner, checkpoint), job.request)
+        return self.viewer.with_tiles(prompt, owner, checkpoint)
 
     def _render_to_fit(self, source: Source, request: Request) -> Prompt:
         prompt = self._render(source, request, self._ready.context_length)
@@ -113,19 +137,30 @@ class TokenizerActor:
         preparer: Preparer,
         inbox: Channel[Job],
         scheduler: Channel[ToScheduler],
+        image_hosts: Sequence[str] = (),
     ) -> None:
         self._preparer = preparer
         self._inbox = inbox
         self._scheduler = scheduler
         self._threads = trio.CapacityLimiter(_LANES)
         self._prompts = self._tokens = 0
+        self._downloader: Downloader | None = None
+        if image_hosts and preparer.viewer:
+            from actors import downloads
+
+            self._downloader = downloads.Downloader(image_hosts)
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             for _ in range(_LANES):
                 nursery.start_soon(self._run_lane)
 
+    async def download(self, request: Request) -> Request:
+        """Called from the request's own task, before it queues."""
+        return await self._downloader.fill(request) if self._downloader else request
+
     async def render(self, request: Request) -> Prompt:
+        request = await self.download(request)
         return await trio.to_thread.run_sync(
             self._preparer.render, request, limiter=self._threads, abandon_on_cancel=True
         )

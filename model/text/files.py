@@ -77,6 +77,11 @@ class TextFiles:
             ids.update(token for token in listed if isinstance(token, int))
         return ids
 
+    def image_processor(self) -> Json:
+        """Newer versions of transformers save it within the processor's settings."""
+        nested = _read_settings(self.folder / "processor_config.json").get("image_processor")
+        return nested or _read_settings(self.folder / "preprocessor_config.json")
+
     def templates(self) -> TemplateSources | None:
         named = _by_name(_read_settings(self.folder / "chat_template.json").get("chat_template"))
         named |= _by_name(self.tokenizer_config.get("chat_template"))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hashlib import shake_128
 
 from model.protocol import Tile
+from model.text.images.picture import Picture
 
 FIRST_STAND_IN = 2**31  # far past any vocabulary
 
@@ -15,7 +16,8 @@ class Prompt:
     text: str
     system_end: int = 0  # tokens up to the end of the system text and the tools; 0 if unknown
     suffix_start: int = 0  # where the generation suffix begins, which the next turn may rewrite
-    tiles: tuple[Tile, ...] = ()  # of its images
+    pictures: tuple[Picture, ...] = ()  # in order, until they have been cut into `tiles`
+    tiles: tuple[Tile, ...] = ()
     starts_in_reasoning: bool = False
     may_reason: bool = False  # the reply begins in reasoning, or may open it itself
 

@@ -20,7 +20,8 @@ from model.text.vocabulary import Vocabulary, encodable
 _ESCAPE = "\u2bd1"
 _BREAK = _ESCAPE + "\u2bd0"
 _LITERAL_ESCAPE = _ESCAPE + "\u2bcf"
-SEQUENCES = (_BREAK, _LITERAL_ESCAPE)
+IMAGE_MARK = _ESCAPE + "\u2bce"
+SEQUENCES = (_BREAK, _LITERAL_ESCAPE, IMAGE_MARK)
 
 # Added tokens that aren't flagged special are either markup, or plain words and runs of spaces.
 _MARKUP = re.compile(r"[<\[|｜]")

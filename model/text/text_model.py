@@ -11,11 +11,14 @@ from typing import Self
 from model.errors import StartupError
 from model.text.detection import detect_format, round_trip_warnings
 from model.text.files import TemplateSources, TextFiles, read_text
+from model.text.images import marks
+from model.text.images.tiling import Tiling
 from model.text.infill import infill_markers
 from model.text.prompt import Prompt
 from model.text.rendering import repairs, tool_prompt
-from model.text.rendering.dialogue import Renderer, prepare
+from model.text.rendering.dialogue import Dialogue, Rendered, Renderer, prepare
 from model.text.rendering.jinja import ChatTemplate
+from model.text.rendering.parts import template_for_images
 from model.text.rendering.template import TemplateRenderer
 from model.text.shield import Shield, reveal
 from model.text.syntax import SYNTAXES, Syntax
@@ -53,6 +56,7 @@ class TextModel:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     tool_aliases: bool
+    tiling: Tiling | None  # for a model that takes images
     _shield: Shield
     _renderers: _Renderers | None
 
@@ -64,6 +68,7 @@ class TextModel:
         format: str | None = None,
         chat_template: Path | None = None,
         tool_aliases: bool = True,
+        image_size: int | None = None,
     ) -> Self:
         if format is not None and format not in SYNTAXES:
             raise StartupError(f"Unknown format {format!r}: choose from {', '.join(SYNTAXES)}.")
@@ -71,7 +76,8 @@ class TextModel:
         vocabulary = Vocabulary(files.tokenizer())
         templates = _templates(files, chat_template)
         syntax = SYNTAXES[format or _format_of(files, templates)]
-        renderers = _renderers(files, templates, syntax)
+        tiling = Tiling.read(files, vocabulary, image_size)
+        renderers = _renderers(files, templates, syntax, takes_images=tiling is not None)
         stop_tokens = _stop_tokens(files, vocabulary, syntax)
 
         notes = [f"Format: {syntax.name} ({'from --format' if format else 'detected'})"]
@@ -80,6 +86,8 @@ class TextModel:
             notes.append(f"Prompts: by {renderers.tool_use.description}")
             stops = {*syntax.stop_markers, *(vocabulary.decode([token]) for token in stop_tokens)}
             warnings = round_trip_warnings(renderers.tool_use, syntax, filter(None, stops))
+        if tiling:
+            notes.append(f"Images: {tiling.description}")
         return cls(
             syntax,
             vocabulary,
@@ -87,6 +95,7 @@ class TextModel:
             tuple(notes),
             tuple(warnings),
             tool_aliases,
+            tiling,
             Shield(vocabulary, stop_tokens),
             renderers,
         )
@@ -129,16 +138,26 @@ class TextModel:
             turns = repairs.with_one_system_text(dialogue.turns, reminder)
             dialogue = replace(dialogue, turns=tuple(turns))
         renderer = self._renderers.tool_use if dialogue.tools else self._renderers.chat
-        rendered = renderer.render(dialogue)
+        marked = renderer.render(dialogue)
+        rendered = self._with_pictures(marked, dialogue) if dialogue.pictures else marked
         encoding = self._shield.encode(rendered.text)
         return Prompt(
             encoding.ids,
             reveal(rendered.text),
             system_end=encoding.tokens_before(rendered.system_end),
             suffix_start=encoding.tokens_before(rendered.suffix_start),
+            pictures=marks.in_order(marked.text, dialogue.pictures) if dialogue.pictures else (),
             starts_in_reasoning=rendered.starts_in_reasoning,
             may_reason=rendered.may_reason,
         )
+
+    def _with_pictures(self, marked: Rendered, dialogue: Dialogue) -> Rendered:
+        def spelt(end: int | None) -> str:
+            assert self.tiling is not None
+            return marks.spelt_out(marked.text[:end], dialogue.pictures, self.tiling)
+
+        system_end, suffix_start = len(spelt(marked.system_end)), len(spelt(marked.suffix_start))
+        return replace(marked, text=spelt(None), system_end=system_end, suffix_start=suffix_start)
 
     def _verbatim(self, source: RawTokens) -> Prompt:
         size = self.vocabulary.size
@@ -177,12 +196,13 @@ def _format_of(files: TextFiles, templates: TemplateSources | None) -> str:
 
 
 def _renderers(
-    files: TextFiles, templates: TemplateSources | None, syntax: Syntax
+    files: TextFiles, templates: TemplateSources | None, syntax: Syntax, *, takes_images: bool
 ) -> _Renderers | None:
     if templates is not None:
         now = datetime.now()
+        compiled = template_for_images if takes_images else ChatTemplate
         by_source = {
-            source: TemplateRenderer(ChatTemplate(source, files.named_tokens(), now), syntax)
+            source: TemplateRenderer(compiled(source, files.named_tokens(), now), syntax)
             for source in {templates.chat, templates.tool_use}
         }
         return _Renderers(by_source[templates.chat], by_source[templates.tool_use])

@@ -8,13 +8,16 @@ import json
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import NoReturn, Protocol
 
+from model.text.images.marks import mark
+from model.text.images.picture import Picture
 from model.text.shield import Shield
+from wire.documents import notice
 from wire.errors import InvalidRequest, Unsupported
-from wire.request import Conversation, Effort, Json, Message, OutputFormat, Role, Tool
+from wire.request import Conversation, Effort, Image, Json, Message, OutputFormat, Role, Tool
 
-IMAGE_NOTICE = "[An image was left out: this model reads only text.]"
 _NO_RESULT = "[This call gave no result.]"
 _RESERVED_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
 
@@ -45,6 +48,7 @@ class Dialogue:
     continues: bool = False  # the reply extends the last turn, which has no calls
     arguments: Json = field(default_factory=dict)  # the client's own, for the template
     output_format: OutputFormat | None = None
+    pictures: tuple[Picture, ...] = ()  # which marks in the turns' text name by number
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +78,8 @@ def prepare(conversation: Conversation, shield: Shield) -> Dialogue:
                 f"The template argument {name!r} is the server's to set.",
                 param="chat_template_kwargs",
             )
-    turns = [_turn(message, shield) for message in conversation.messages]
+    pictures: list[Picture] = []
+    turns = [_turn(message, shield, pictures) for message in conversation.messages]
     continues = conversation.continue_last and _can_continue(turns[-1])
     if conversation.continue_last and not continues:
         turns.pop()
@@ -89,6 +94,7 @@ def prepare(conversation: Conversation, shield: Shield) -> Dialogue:
         keep_reasoning=bool(conversation.thinking.keep_history),
         continues=continues,
         arguments=shield.hide_within(conversation.template_arguments),
+        pictures=tuple(pictures),
     )
 
 
@@ -102,23 +108,42 @@ def shared_length(first: str, second: str) -> int:
     return bisect_left(ends, True, key=lambda end: not second.startswith(first[:end]))
 
 
-def _turn(message: Message, shield: Shield) -> Turn:
-    if message.role != "tool" and not all(isinstance(part, str) for part in message.content):
-        raise Unsupported(
-            f"This model reads only text, and a {message.role} message holds an image.",
-            param="messages",
-        )
-    parts = (part if isinstance(part, str) else IMAGE_NOTICE for part in message.content)
+def _turn(message: Message, shield: Shield, pictures: list[Picture]) -> Turn:
     calls = (
         Call(shield.hide(call.id), shield.hide(call.name), _arguments(call.arguments, shield))
         for call in message.calls
     )
     return Turn(
         message.role,
-        shield.hide(paragraphs(*parts)),
+        _text(message, shield, pictures),
         shield.hide(message.reasoning),
         tuple(calls),
         message.call_id and shield.hide(message.call_id),
+    )
+
+
+def _text(message: Message, shield: Shield, pictures: list[Picture]) -> str:
+    """Adds the message's pictures to `pictures`. As in transformers, nothing stands around one."""
+    text = ""
+    parts = (_shown(part, message.role) for part in message.content)
+    for are_texts, run in groupby(parts, lambda part: isinstance(part, str)):
+        if are_texts:
+            text += shield.hide(paragraphs(*map(str, run)))
+            continue
+        for picture in run:
+            assert isinstance(picture, Picture)
+            text += mark(len(pictures))
+            pictures.append(picture)
+    return text
+
+
+def _shown(part: str | Image, role: Role) -> str | Picture:
+    if isinstance(part, str | Picture):
+        return part
+    if role == "tool":
+        return notice("image")
+    raise Unsupported(
+        f"This model reads only text, and a {role} message holds an image.", param="messages"
     )
 
 

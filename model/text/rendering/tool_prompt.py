@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
+from model.text.images.marks import without_marks
 from model.text.rendering.dialogue import Call, Turn, paragraphs
 from model.text.rendering.repairs import Turns, with_results
 from model.text.schemas import listed
@@ -67,7 +68,7 @@ def with_calls_as_text(turns: Turns, syntax: Syntax) -> Turns:
             if turn.role == "assistant":
                 failures, previous_calls = 0, ""
             elif turn.role == "user":
-                request = turn.text
+                request = without_marks(turn.text)
             continue
         calls = syntax.write_calls([(call.name, call.arguments) for call in turn.calls])
         text = turn.text + syntax.framing.call_gap + calls if turn.text else calls

@@ -258,7 +258,7 @@ def test_a_bad_source_is_refused_by_its_cause(source, cause):
 def test_an_image_in_a_result_becomes_a_notice():
     shot = Message("tool", ("Saved.", PICTURE), call_id="call00001")
     text = text_model("chatml").render(conversation(user("Go."), assistant("", call()), shot)).text
-    assert "Saved.\n\n[An image was left out" in text
+    assert "Saved.\n\n[image omitted: this model reads only text]" in text
 
 
 def test_results_follow_their_calls_order_and_none_is_missing():

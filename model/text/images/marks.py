@@ -1,0 +1,43 @@
+"""Images within a dialogue's text, which every repair can then move as it moves text.
+
+A turn holds a numbered mark for each picture. No client's text can spell one, as it begins with the
+shield's escape. Once the prompt is rendered, each mark gives way to its picture's tokens.
+"""
+
+import re
+from collections.abc import Sequence
+
+from model.text.images.picture import Picture
+from model.text.images.tiling import PLACEHOLDER, Tiling
+from model.text.shield import IMAGE_MARK
+from wire.request import Json
+
+_MARK = re.compile(f"({IMAGE_MARK}[0-9]+;)")
+_SHOWN = re.compile(f"(?:{PLACEHOLDER})?{IMAGE_MARK}([0-9]+);")
+
+
+def mark(number: int) -> str:
+    return f"{IMAGE_MARK}{number};"
+
+
+def without_marks(text: str) -> str:
+    return _MARK.sub("", text)
+
+
+def as_parts(text: str) -> list[Json]:
+    """Content as a vision model's template takes it. Each image is followed by its mark."""
+    parts: list[Json] = []
+    for index, piece in enumerate(_MARK.split(text)):
+        if index % 2:
+            parts.append({"type": "image"})
+        if piece or not text:
+            parts.append({"type": "text", "text": piece})
+    return parts
+
+
+def spelt_out(text: str, pictures: Sequence[Picture], tiling: Tiling) -> str:
+    return _SHOWN.sub(lambda found: tiling.spell(pictures[int(found[1])].grid), text)
+
+
+def in_order(text: str, pictures: Sequence[Picture]) -> tuple[Picture, ...]:
+    return tuple(pictures[int(number)] for number in _SHOWN.findall(text))

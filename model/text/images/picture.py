@@ -1,0 +1,45 @@
+"""What an `Image` becomes on its way to a prompt."""
+
+from dataclasses import dataclass, field
+
+from wire.request import Image
+
+MAX_IMAGES = 100  # in one request
+MAX_BYTES = 32 * 2**20
+TOO_MANY_BYTES = f"it is over {MAX_BYTES // 2**20} MiB"
+
+
+class BadImage(Exception):
+    """The message is the cause, as a clause: "it is truncated"."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Downloaded(Image):
+    data: bytes = field(default=b"", repr=False)
+    fault: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    """How an image is cut. One tile of the whole image follows the grid's, which may be none."""
+
+    size: tuple[int, int]  # that it is scaled to first
+    columns: int = 0
+    rows: int = 0
+
+    @property
+    def tiles(self) -> int:
+        return self.columns * self.rows + 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Picture(Image):
+    """An image that is known to decode."""
+
+    data: bytes = field(repr=False)
+    digest: bytes  # of the file, and of whose it is
+    grid: Grid
+
+
+def is_remote(image: Image) -> bool:
+    return image.url[:8].lower().startswith(("http://", "https://"))

@@ -1,0 +1,152 @@
+"""Reads a conversation's images, and cuts those of a prompt into tiles. Any thread may call it.
+
+A bad image is a 400, except in a tool result, where it becomes a notice: an agent replays its
+results for ever. It replays its screenshots too, so what is known of recent files is kept. That is
+by owner, or the time of an answer would tell one key which images another has sent.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import replace
+from hashlib import blake2b
+from itertools import count
+from typing import Generic, TypeVar
+
+from model.protocol import Tile
+from model.text.images.decoding import decode
+from model.text.images.picture import MAX_IMAGES, BadImage, Downloaded, Picture, is_remote
+from model.text.images.tiling import Tiling
+from model.text.prompt import Prompt
+from wire.documents import Unreadable, file_bytes, notice
+from wire.errors import InvalidRequest
+from wire.request import Conversation, Image, Message
+
+_REMEMBERED_SIZES = 4096
+_REMEMBERED_TILE_BYTES = 256 * 2**20
+_TOO_MANY = f"a request may hold at most {MAX_IMAGES} images"
+
+T = TypeVar("T")
+Checkpoint = Callable[[], None]  # called before each image, and raises to give up
+
+
+def _go_on() -> None:
+    pass
+
+
+class Viewer:
+    def __init__(self, tiling: Tiling) -> None:
+        self._tiling = tiling
+        self._sizes = _Recent[tuple[int, int]](_REMEMBERED_SIZES, lambda size: 1)
+        self._tiles = _Recent[list[Tile]](
+            _REMEMBERED_TILE_BYTES, lambda tiles: sum(len(tile.pixels) for tile in tiles)
+        )
+
+    def inspect(
+        self, conversation: Conversation, owner: str | None = None, checkpoint: Checkpoint = _go_on
+    ) -> Conversation:
+        """Give a `Picture`, or a notice, for each image. With no owner, nothing is kept."""
+        _check_count(conversation)
+        numbers = count(1)
+
+        def read(image: Image, message: Message) -> Picture | str:
+            checkpoint()
+            number = next(numbers)
+            try:
+                if number > MAX_IMAGES:
+                    raise BadImage(_TOO_MANY)
+                return self._picture(image, owner)
+            except BadImage as fault:
+                if message.role == "tool":
+                    return notice("image", str(fault))
+                raise _refusal(number, str(fault)) from None
+
+        messages = (
+            replace(m, content=tuple(p if isinstance(p, str) else read(p, m) for p in m.content))
+            for m in conversation.messages
+        )
+        return replace(conversation, messages=tuple(messages))
+
+    def with_tiles(self, prompt: Prompt, owner: str, checkpoint: Checkpoint = _go_on) -> Prompt:
+        tiles, end = [], 0
+        for picture in prompt.pictures:
+            checkpoint()
+            for tile in self._cut(picture, owner):
+                start = prompt.tokens.index(self._tiling.placeholder, end)
+                tiles.append(Tile(start, tile.tokens, tile.key, tile.pixels))
+                end = start + tile.tokens
+        return replace(prompt, pictures=(), tiles=tuple(tiles))
+
+    def _picture(self, image: Image, owner: str | None) -> Picture:
+        data = _file(image)
+        digest = _digest(data, owner or "")
+
+        def measure() -> tuple[int, int]:
+            return decode(data).size
+
+        size = measure() if owner is None else self._sizes.get(digest, measure)
+        grid = self._tiling.grid(*size, image.detail)
+        return Picture(image.url, image.detail, data=data, digest=digest, grid=grid)
+
+    def _cut(self, picture: Picture, owner: str) -> list[Tile]:
+        def cut() -> list[Tile]:
+            squares = self._tiling.cut(decode(picture.data), picture.grid)
+            tokens = self._tiling.tile_tokens
+            return [Tile(0, tokens, _digest(pixels, owner), pixels) for pixels in squares]
+
+        return self._tiles.get((picture.digest, picture.grid), cut)
+
+
+def _check_count(conversation: Conversation) -> None:
+    roles = [m.role for m in conversation.messages for p in m.content if isinstance(p, Image)]
+    for number, role in enumerate(roles[MAX_IMAGES:], MAX_IMAGES + 1):
+        if role != "tool":
+            raise _refusal(number, _TOO_MANY)
+
+
+def _refusal(number: int, cause: str) -> InvalidRequest:
+    message = f"Image {number} of the conversation can't be read: {cause}."
+    return InvalidRequest(message, param="messages", code="invalid_image")
+
+
+def _file(image: Image) -> bytes:
+    if isinstance(image, Downloaded):
+        if image.fault:
+            raise BadImage(image.fault)
+        return image.data
+    if is_remote(image):
+        raise BadImage(
+            "this server fetches no remote images; send a data URL, or start it with --image-hosts"
+        )
+    if image.url[:5].lower() != "data:":
+        raise BadImage("its URL begins with neither data:, http:// nor https://")
+    try:
+        return file_bytes(image.url, "")
+    except Unreadable as error:
+        raise BadImage(error.reason) from None
+
+
+def _digest(data: bytes, owner: str) -> bytes:
+    return blake2b(data, digest_size=16, key=blake2b(owner.encode()).digest()).digest()
+
+
+class _Recent(Generic[T]):
+    def __init__(self, capacity: int, weigh: Callable[[T], int]) -> None:
+        self._room = capacity
+        self._weigh = weigh
+        self._values: OrderedDict[object, T] = OrderedDict()  # the oldest first
+        self._lock = threading.Lock()
+
+    def get(self, key: object, make: Callable[[], T]) -> T:
+        with self._lock:
+            if key in self._values:
+                self._values.move_to_end(key)
+                return self._values[key]
+        value = make()
+        with self._lock:
+            if key not in self._values:
+                self._values[key] = value
+                self._room -= self._weigh(value)
+            while self._room < 0:
+                self._room += self._weigh(self._values.popitem(last=False)[1])
+        return value
