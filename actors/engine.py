@@ -48,6 +48,7 @@ class Blueprint:
     defaults: Defaults = field(default_factory=Defaults)
     limits: Limits = field(default_factory=Limits)
     step_timeout: float = math.inf  # seconds, after which the worker is taken to hang
+    image_hosts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +89,7 @@ class LocalEngine:
         )
         self.exports, self.imports = self._scheduler.exports, self._scheduler.imports
         preparer = Preparer(parts.text, ready, parts.defaults)
-        self._tokenizer = TokenizerActor(preparer, self._jobs, self._news)
+        self._tokenizer = TokenizerActor(preparer, self._jobs, self._news, parts.image_hosts)
         self._detokenizer = DetokenizerActor(parts.text, self._updates)
         self.served = ServedModel(
             parts.name, ready.context_length, ready.fingerprint, created=int(time.time())
@@ -103,6 +104,7 @@ class LocalEngine:
         return self.worker.statistics().alive
 
     async def submit(self, job: Job) -> None:
+        job.request = await self._tokenizer.download(job.request)
         await self._jobs.send(job)
 
     def notice(self, job: Job) -> None:

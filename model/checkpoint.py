@@ -25,6 +25,8 @@ _OPTIONAL = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
 )
 _MORE_TEMPLATES = "additional_chat_templates/"
 _USE_THE_ORIGINAL = "name the original safetensors model, which Tercet quantizes as it loads."

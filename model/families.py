@@ -13,6 +13,7 @@ from typing import Any
 from model import deepseek_v4
 from model.architecture import DENSE_TYPES, read_architecture, unusable
 from model.errors import StartupError
+from model.idefics3 import read_idefics3
 
 
 class Kind(Enum):
@@ -67,6 +68,8 @@ def admit(config: Mapping[str, Any]) -> Kind:
             read_architecture(config)
         case Kind.DEEPSEEK_V4:
             deepseek_v4.read_config(config)
+        case Kind.VISION:
+            read_architecture(read_idefics3(config).text_config)
         case Kind.HOSTED:
             _check_layers(HOSTED[model_type], text_config(config))
     return kind

@@ -42,6 +42,7 @@ def draw_blueprint(settings: Settings) -> Blueprint:
         format=settings.format,
         chat_template=settings.chat_template,
         tool_aliases=settings.tool_aliases,
+        image_size=settings.image_size,
     )
     launch = Launch(
         folder=str(checkpoint.folder),
@@ -68,6 +69,7 @@ def draw_blueprint(settings: Settings) -> Blueprint:
         defaults=Defaults(tuple(sampling), settings.defaults.as_thinking()),
         limits=Limits(settings.max_running, settings.max_waiting),
         step_timeout=settings.step_timeout,
+        image_hosts=settings.image_hosts,
     )
 
 

@@ -84,6 +84,17 @@ def _peers(value: Any) -> Any:
     return tidy
 
 
+def _hosts(value: Any) -> Any:
+    hosts = value.split(",") if isinstance(value, str) else value
+    if not isinstance(hosts, list | tuple):
+        return value
+    tidy = [str(host).strip().lower() for host in hosts]
+    for host in tidy:
+        if not re.fullmatch(r"((\*\.)?[a-z0-9_-][a-z0-9_.-]*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?", host):
+            raise ValueError(f"{host!r} is not a host, such as img.example.com or 10.0.0.5:8080")
+    return tidy
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="TERCET_", env_ignore_empty=True, use_attribute_docstrings=True, frozen=True
@@ -135,6 +146,10 @@ class Settings(BaseSettings):
     """A Jinja file to use instead of the model's template."""
     tool_aliases: bool = True
     """Map a DeepSeek model's near misses for a shell tool's name and keys to the declared ones."""
+    image_size: int | None = Field(None, gt=0, le=4096)
+    """Scale each image's longer side to this many pixels, if not the model's; less is quicker."""
+    image_hosts: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_hosts)] = ()
+    """The hosts that images may be fetched from, with commas between: *.example.com,store:9000."""
     defaults: Annotated[OperatorDefaults, NoDecode, BeforeValidator(_from_json)] = (
         OperatorDefaults()
     )
