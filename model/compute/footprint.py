@@ -19,7 +19,7 @@ _HEAD = re.compile(r"^(lm_head|head)\.weight$")
 _LAYER = re.compile(r"^(?:model\.)?(?:language_model\.)?layers\.(\d+)\.")
 _NEVER_RUN = re.compile(r"(^|\.)(mtp|visual)\.")  # extra-token predictors, Qwen's image encoder
 # Matrices that no backend holds: routers, gates, biases by expert, and what expands a latent.
-_KEPT_WIDE = re.compile(
+KEPT_WIDE = re.compile(
     r"(\.(gate|router|conv1d|in_proj_(a|b|ba)|shared_expert_gate|kv_b_proj)\.weight|_bias)$"
 )
 _SCALES = re.compile(r"[._]scale(s|_inv)?$")
@@ -48,7 +48,7 @@ def _in_use(config: Mapping[str, Any], entries: Sequence[Entry]) -> Iterator[Ent
 
 
 def _loaded_bytes(entry: Entry, platform: Platform) -> int:
-    if len(entry.shape) < 2 or _KEPT_WIDE.search(entry.name):
+    if len(entry.shape) < 2 or KEPT_WIDE.search(entry.name):
         return math.prod(entry.shape) * torch.float32.itemsize
     if entry.stored_as not in FLOATS or _SCALES.search(entry.name):
         return entry.end - entry.start

@@ -1,0 +1,1 @@
+"""Networks made of transformers' own layers, with our kernels and our paging inside them."""

@@ -1,0 +1,157 @@
+"""Holds any checkpoint's float32 logits to transformers', however its tokens reach the network.
+
+`oracle` is the transformers model. The checkpoint needs a text side to be served.
+"""
+
+import random
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from unittest import mock
+
+import msgspec
+import torch
+import trio
+
+from model.compute import worker
+from model.compute.sequence import LiveSequence
+from model.protocol import Launch, Plan
+from model.text.text_model import TextModel
+from tests.support.batches import make_batch
+from tests.support.harness import scripted_server
+
+TOLERANCE = 1e-3
+_STEP_TOKENS = 41  # so that chunks end inside blocks, groups and windows
+_POOL_BLOCKS = 6
+# Replies keep to these tokens, since a random model would also pick markers and unused ones.
+_ORDINARY, _BIAS = range(32, 96), 20
+
+
+def expected_logits(oracle, tokens):
+    with torch.no_grad():
+        return oracle(torch.tensor([tokens]), use_cache=False).logits[0]
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=TOLERANCE)
+
+
+def random_tokens(count, seed):
+    return random.Random(seed).choices(range(256), k=count)
+
+
+def assert_network_is_exact(network, oracle):
+    """At every position: alone, and then in ragged chunks beside other sequences."""
+    texts = [random_tokens(count, seed) for seed, count in enumerate((110, 45, 12))]
+    expected = [expected_logits(oracle, text) for text in texts]
+    width = -(-110 // network.block_size)
+    network.allocate_kv(3 * width, 3)
+    for slot in range(3 if network.state_bytes else 0):
+        network.state(slot).fill_(255)  # NaN, if a new sequence reads its slot
+
+    def run(*steps):
+        """Each step gives some of the sequences a number of new tokens."""
+        done, logits = [0, 0, 0], [[], [], []]
+        for counts in steps:
+            chunks = [
+                (texts[n][done[n] : done[n] + count], done[n], range(3 * width)[::-1][n::3])
+                for n, count in counts.items()
+            ]
+            slots = torch.tensor([2 - n for n in counts], dtype=torch.int32)
+            with torch.inference_mode():
+                rows = network.logits(network.forward(replace(make_batch(chunks), states=slots)))
+            for n, part in zip(counts, rows.split(list(counts.values())), strict=True):
+                logits[n].append(part)
+                done[n] += len(part)
+        return [torch.cat(parts) for parts in logits if parts]
+
+    assert_close(run({0: 110})[0], expected[0])
+    steps = [{0: 33, 1: 40, 2: 1}, {2: 1, 0: 1, 1: 1}, {1: 3, 2: 2, 0: 70}, {0: 5, 2: 7}]
+    for actual, wanted in zip(run(*steps, {1: 1, 0: 1, 2: 1}), expected, strict=True):
+        assert_close(actual, wanted)
+
+
+class InProcessWorker:
+    """The real network and runner, without their process. It can stand in for a scripted worker.
+
+    `ready` overrides what the scheduler is told, such as the size of the pool.
+    """
+
+    def __init__(self, folder, launch=(), **ready):
+        self.text = TextModel.load(folder)
+        self.plans = []
+        self.sequences = set()
+        settings = {"quantize": "none", "dtype": "float32", "device": "cpu", "threads": 1}
+        settings |= {"kv_memory": 8 << 20, **dict(launch)}
+        self._runner, told = worker.start(
+            Launch(str(folder), tuple(self.text.stop_tokens), **settings)
+        )
+        self.ready = msgspec.structs.replace(told, **ready)
+
+    @asynccontextmanager
+    async def open_link(self):
+        self._send, self._receive = trio.open_memory_channel(8)
+        yield self
+
+    async def send(self, message):
+        if isinstance(message, Launch | Plan):
+            await self._send.send(message)
+
+    async def receive(self):
+        plan = await self._receive.receive()
+        if isinstance(plan, Launch):
+            return self.ready
+        self.plans.append(plan)
+        self.sequences -= set(plan.release)
+        self.sequences |= {admit.sequence for admit in plan.admit}
+        return self._runner.run(plan)
+
+
+async def assert_server_is_exact(folder, oracle):
+    """Over HTTP, through the real scheduler: alone, batched, chunked, cached and preempted."""
+    link = InProcessWorker(folder, max_step_tokens=_STEP_TOKENS, num_blocks=_POOL_BLOCKS)
+    block = link.ready.block_size
+    link.ready = msgspec.structs.replace(link.ready, context_length=_POOL_BLOCKS * block)
+    async with scripted_server(link) as server:
+        await _complete(server, oracle, [random_tokens(11, 1)])
+
+        await _complete(server, oracle, [random_tokens(count, count) for count in (2, 9, 14)])
+        assert max(len(plan.advance) for plan in link.plans) == 3, "nothing was batched"
+
+        prompt = random_tokens(max(2 * _STEP_TOKENS, 2 * block) + 9, 2)
+        (conversation,), _ = await _complete(server, oracle, [prompt])
+        _, usage = await _complete(server, oracle, [conversation + random_tokens(13, 3)])
+        assert usage["prompt_tokens_details"]["cached_tokens"] >= 2 * block, "the cache missed"
+
+        # These two fill the pool, and need more of it after their sixth token.
+        crowd = [random_tokens(_POOL_BLOCKS // 2 * block - 6, seed) for seed in (4, 5)]
+        await _complete(server, oracle, crowd, count=12)
+        assert server.pipeline.engine.statistics().scheduler.preemptions, "nothing was preempted"
+
+
+async def _complete(server, oracle, prompts, count=5):
+    """Check the logits that the sampler got, and the logprobs that the client got."""
+    seen, sample = [], LiveSequence.sample
+
+    def watch(sequence, logits):
+        before, row = list(sequence.tokens), logits.clone()
+        token, score = sample(sequence, logits)
+        seen.append(([*before, token], row))
+        return token, score
+
+    body = {"model": "any", "prompt": prompts, "max_tokens": count, "ignore_eos": True}
+    body |= {"temperature": 0, "logprobs": 0, "logit_bias": dict.fromkeys(_ORDINARY, _BIAS)}
+    with mock.patch.object(LiveSequence, "sample", watch):
+        reply = await server.client.post("/v1/completions", json=body)
+    assert reply.status_code == 200, reply.text
+    texts = []
+    for prompt, choice in zip(prompts, reply.json()["choices"], strict=True):
+        own = [(text, row) for text, row in seen if text[: len(prompt)] == prompt][:count]
+        text = own[-1][0]
+        assert len(text) == len(prompt) + count
+        expected = expected_logits(oracle, text)[len(prompt) - 1 : -1]
+        assert_close(torch.stack([row for _, row in own]), expected)
+        expected[:, _ORDINARY] += _BIAS
+        logprobs = expected.log_softmax(1)[range(count), text[len(prompt) :]]
+        assert_close(torch.tensor(choice["logprobs"]["token_logprobs"]), logprobs)
+        texts.append(text)
+    return texts, reply.json()["usage"]
