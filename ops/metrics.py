@@ -138,6 +138,8 @@ def _of_local_engine(now: EngineStatistics) -> Iterator[Metric]:
     yield Gauge("tercet_kv_blocks_held", "KV blocks of live requests.", cache.held_blocks)
     yield Gauge("tercet_kv_blocks_idle", "KV blocks kept for their prefix.", cache.idle_blocks)
     yield Gauge("tercet_kv_blocks_on_disk", "KV blocks in the disk tier.", cache.disk_blocks)
+    yield Gauge("tercet_states_held", "State slots of live requests.", cache.held_states)
+    yield Gauge("tercet_snapshots", "States kept for their prefix.", cache.snapshots)
     yield Counter("tercet_steps", "Engine steps.", scheduler.steps)
     yield Counter("tercet_computed_tokens", "Positions computed.", scheduler.computed_tokens)
     yield Counter("tercet_generated_tokens", "Tokens generated.", now.detokenizer.tokens)
