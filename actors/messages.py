@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from actors.job import Job
 from model.protocol import Constraint, Ready, Result, SamplingParams, Score
 from model.text.prompt import Prompt
@@ -57,8 +59,8 @@ class Accepted:
     warm_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+# Each token makes one of these two, and a struct is made far sooner than a frozen dataclass.
+class Chunk(Struct, frozen=True):
     choice: int
     tokens: Sequence[int] = ()  # with the stop token, if that is what ended the choice
     scores: Sequence[Score] = ()
@@ -66,8 +68,7 @@ class Chunk:
     finish: FinishReason | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Generated:
+class Generated(Struct, frozen=True):
     job: Job
     chunks: Sequence[Chunk]
 

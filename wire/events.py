@@ -11,6 +11,8 @@ open at `Finished` was cut short, and must never be made to look complete.
 from dataclasses import dataclass
 from enum import Enum
 
+from msgspec import Struct
+
 from wire.errors import ApiError
 
 
@@ -75,14 +77,14 @@ class Echo:
     tokens: tuple[ScoredToken, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class ReasoningDelta:
+# The three deltas are structs, since each token makes one and the request's trace keeps it. A struct
+# is made far sooner than a frozen dataclass, and the collector never walks one of these.
+class ReasoningDelta(Struct, frozen=True):
     choice: int
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class TextDelta:
+class TextDelta(Struct, frozen=True):
     choice: int
     text: str
 
@@ -94,8 +96,7 @@ class CallOpened:
     id: str | None = None  # only where the source has its own; otherwise the dialect makes one
 
 
-@dataclass(frozen=True, slots=True)
-class CallArguments:
+class CallArguments(Struct, frozen=True):
     """A call's fragments add up to one JSON object, which is whole only at `CallClosed`."""
 
     choice: int
