@@ -11,12 +11,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from model.architecture import Rope
-from model.errors import StartupError
+from model.architecture import Count, Positive, Rope, unusable
 
 T = TypeVar("T")
-Count = Annotated[int, msgspec.Meta(gt=0)]
-Positive = Annotated[float, msgspec.Meta(gt=0)]
 LayerType = Literal[
     "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 ]
@@ -106,15 +103,17 @@ def read_config(config: Mapping[str, Any]) -> Config:
     stated = _without_nulls(config)
     sizes, schedule = _convert(stated, Sizes), _convert(stated, _Schedule)
     if sizes.num_attention_heads % sizes.o_groups:
-        raise _unusable(
+        raise unusable(
             f"{sizes.num_attention_heads} attention heads can't form {sizes.o_groups} o_groups"
         )
     if sizes.num_experts_per_tok > sizes.n_routed_experts:
-        raise _unusable(
+        raise unusable(
             f"num_experts_per_tok is {sizes.num_experts_per_tok}, "
             f"of {sizes.n_routed_experts} experts"
         )
-    return Config(sizes, _layers(schedule), _rotary_dim(sizes, schedule), *_ropes(sizes, schedule))
+    dim = _rotary_dim(sizes, schedule)
+    window, compressed = (_rope(stated, sizes, dim) for stated in _ropes(schedule))
+    return Config(sizes, _layers(schedule), dim, window, compressed)
 
 
 def _layers(schedule: _Schedule) -> tuple[Layer, ...]:
@@ -144,7 +143,7 @@ def _layers(schedule: _Schedule) -> tuple[Layer, ...]:
 def _each_layer(key: str, values: list[T], count: int) -> list[T]:
     """A list may go on to the multi-token-prediction layers, which we don't run."""
     if len(values) < count:
-        raise _unusable(f"{key} names {len(values)} layers of {count}")
+        raise unusable(f"{key} names {len(values)} layers of {count}")
     return values[:count]
 
 
@@ -155,28 +154,32 @@ def _rotary_dim(sizes: Sizes, schedule: _Schedule) -> int:
         dim = schedule.qk_rope_head_dim or sizes.head_dim // 8
     for key, width in (("head_dim", sizes.head_dim), ("index_head_dim", sizes.index_head_dim)):
         if dim % 2 or width % 2 or not 0 < dim <= width:
-            raise _unusable(f"rotary embedding can't turn {dim} values of a {key} of {width}")
+            raise unusable(f"rotary embedding can't turn {dim} values of a {key} of {width}")
     return dim
 
 
-def _ropes(sizes: Sizes, schedule: _Schedule) -> tuple[Rope, Rope]:
+def _ropes(schedule: _Schedule) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
     stated = schedule.rope_scaling or schedule.rope_parameters or {}
     window, compressed = stated.get("main"), stated.get("compress")
     if not (isinstance(window, dict) and isinstance(compressed, dict)):
         # The published scaling is for the compressed layers alone, and leaves magnitudes alone.
         window = {"rope_theta": schedule.rope_theta}
         compressed = {"attention_factor": 1, **stated, "rope_theta": schedule.compress_rope_theta}
-    return _rope(window, sizes), _rope(compressed, sizes)
+    return window, compressed
 
 
-def _rope(stated: Mapping[str, Any], sizes: Sizes) -> Rope:
+def _rope(stated: Mapping[str, Any], sizes: Sizes, dim: int) -> Rope:
     given = _without_nulls(stated)
     kind = given.get("rope_type", given.get("type", "default"))
     if kind not in ("default", "yarn"):
-        raise _unusable(f"the RoPE type {kind!r} is not one of default, yarn")
+        raise unusable(f"the RoPE type {kind!r} is not one of default, yarn")
+    factor = given.pop("partial_rotary_factor", None)
+    if factor and not (isinstance(factor, int | float) and 0 <= sizes.head_dim * factor - dim < 1):
+        raise unusable(f"RoPE's partial_rotary_factor of {factor} is not {dim} values of a head")
     defaults = {"original_max_position_embeddings": sizes.max_position_embeddings}
     if kind == "default":
         defaults["factor"] = 1
+        given.pop("attention_factor", None)
     return _convert(defaults | given | {"rope_type": kind}, Rope)
 
 
@@ -188,8 +191,4 @@ def _convert(fields: Mapping[str, Any], kind: type[T]) -> T:
     try:
         return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise _unusable(str(error).replace("$.", "")) from None
-
-
-def _unusable(cause: str) -> StartupError:
-    return StartupError(f"config.json can't be used: {cause}. Correct it, or choose another model.")
+        raise unusable(str(error).replace("$.", "")) from None

@@ -183,8 +183,9 @@ class _Maker:
 
     def _compressor(self, name, ratio, dim):
         width = 2 * dim if ratio == 4 else dim
+        rate = self._config.get("compress_rate_csa" if ratio == 4 else "compress_rate_hca", ratio)
         return (
-            {f"{name}.ape": self._noise(ratio, width)}
+            {f"{name}.ape": self._noise(rate, width)}
             | self._matrix(f"{name}.wkv", width, self._hidden)
             | self._matrix(f"{name}.wgate", width, self._hidden)
             | self._norm(f"{name}.norm", dim)

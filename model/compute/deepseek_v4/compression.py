@@ -1,4 +1,4 @@
-"""A layer's long memory: the compressor that writes its entries, and the indexer that picks some."""
+"""A layer's long memory: the compressor that writes entries, and the indexer that picks some."""
 
 from dataclasses import dataclass
 
