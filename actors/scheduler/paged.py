@@ -165,7 +165,8 @@ class PagedLease:
         return True
 
     def chunk_end(self, start: int, limit: int) -> int:
-        return limit if len(self._operations) <= self._operations_per_step else start
+        is_loading = self._operations and len(self._operations) > self._operations_per_step
+        return start if is_loading else limit
 
     def rival(self, position: int) -> list[int]:
         index, pool = position // self._size, self._cache.pool
@@ -178,6 +179,8 @@ class PagedLease:
         return tokens[position % self._size :][:_RIVAL_TOKENS]
 
     def take_changes(self) -> tuple[list[int], list[CacheOperation]]:
+        if self._blocks_told == len(self._blocks) and not self._operations:
+            return [], []
         blocks = [block.id for block in self._blocks[self._blocks_told :]]
         operations = self._operations[: self._operations_per_step]
         del self._operations[: len(operations)]
@@ -229,12 +232,12 @@ class PagedLease:
     def _closest_continuation(self, index: int) -> tuple[Block | None, int]:
         """Find the known block that starts most like ours at `index`, and how many tokens agree."""
         start = index * self._size
-        wanted = self._tokens[start : min(start + self._size, len(self._tokens) - 1)]
+        wanted = tuple(self._tokens[start : min(start + self._size, len(self._tokens) - 1)])
         best, longest = None, 0
         candidates = self._cache.pool.children(self._keys[index])
         for block, contents in islice(candidates, _CONTINUATIONS_TRIED):
-            if (length := _common_length(wanted, contents.tokens)) > longest:
-                best, longest = block, length
+            if longest < len(wanted) and contents.tokens[: longest + 1] == wanted[: longest + 1]:
+                best, longest = block, _common_length(wanted, contents.tokens)
         return best, longest
 
     def _publish(self, index: int, end: int) -> None:
@@ -256,6 +259,6 @@ class PagedLease:
             self._copy_source = None
 
 
-def _common_length(ours: list[int], theirs: tuple[int, ...]) -> int:
+def _common_length(ours: tuple[int, ...], theirs: tuple[int, ...]) -> int:
     pairs = zip(ours, theirs, strict=False)
     return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(ours), len(theirs)))

@@ -40,6 +40,7 @@ class ChatTemplate:
                 f"The chat template has an error on line {error.lineno} ({error.message}): "
                 "pass a correct one with --chat-template."
             ) from error
+        self._template.globals = dict(self._template.globals)  # a ChainMap, slow to copy each time
 
     def render(
         self,
