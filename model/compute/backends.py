@@ -7,11 +7,17 @@ from typing import Any, Protocol
 
 import torch
 
+from model.compute.executor import Executor, HostExecutor
+from model.compute.gpu import card
+from model.compute.gpu.executor import GpuExecutor
 from model.compute.kernels import int4, library
 from model.compute.kernels.backend import QUANTIZED, Backend
 from model.compute.kernels.native import NativeBackend
 from model.compute.kernels.packed_cache import PackedCache
 from model.compute.kernels.reference import ReferenceBackend
+from model.compute.machine import available_memory
+from model.compute.network import Network
+from model.errors import StartupError
 from model.folder import weights_identity
 from model.protocol import Device, Dtype, Quantize
 
@@ -34,7 +40,41 @@ def choose_platform(
     stored: torch.dtype, quantize: Quantize, dtype: Dtype, device: Device = "auto"
 ) -> Platform:
     """`stored` is the precision of the checkpoint's embedding."""
-    return Cpu(stored, quantize, dtype)
+    if uses_gpu(device, quantize):
+        from model.compute.gpu.platform import Gpu  # which imports Triton
+
+        return Gpu(dtype)
+    platform = Cpu(stored, quantize, dtype)
+    if device == "auto" and card.absence() is None:
+        platform.notes += (f"WARNING: the GPU is not in use: {_obstacle(quantize)}.",)
+    return platform
+
+
+def uses_gpu(device: Device, quantize: Quantize) -> bool:
+    """Raises `StartupError` if one was asked for and can't be had."""
+    if device == "cpu":
+        return False
+    obstacle = _obstacle(quantize)
+    if obstacle and device == "cuda":
+        raise StartupError(f"--device cuda can't be used, because {obstacle}.")
+    return obstacle is None
+
+
+def free_memory(device: Device, quantize: Quantize) -> int:
+    """The bytes available where the weights will go."""
+    return card.CudaCard().free_bytes() if uses_gpu(device, quantize) else available_memory()
+
+
+def open_executor(network: Network, device: Device, quantize: Quantize) -> Executor:
+    if uses_gpu(device, quantize):
+        return GpuExecutor(network, card.CudaCard())
+    return HostExecutor(network)
+
+
+def _obstacle(quantize: Quantize) -> str | None:
+    if quantize in ("int8", "int4") and card.absence() is None:
+        return f"--quantize {quantize} is for CPUs: leave it out, or choose an FP8 checkpoint"
+    return card.absence() or card.unfitness()
 
 
 class Cpu:

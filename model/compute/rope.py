@@ -17,6 +17,7 @@ class Rotary:
 
     def __call__(self, positions: Tensor) -> Tensor:
         """[tokens] to [tokens, head_dim]: the cosines, then the sines."""
+        self._frequencies = self._frequencies.to(positions.device)  # which moves them only once
         angles = positions[:, None] * self._frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self._magnitude
 

@@ -9,6 +9,7 @@ import hashlib
 import math
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +19,23 @@ from model.protocol import SamplingParams, Score
 Row = NDArray[np.float32]  # [vocabulary]; a forbidden token has -inf
 Tokens = NDArray[np.intp]
 
-_COLDEST = 1e-6  # a lower temperature is greedy
+COLDEST = 1e-6  # a lower temperature is greedy
 _HUGE = 1e9  # parameters are held within this, so that no product of them overflows float32
-_LOWEST_LOGPROB = -9999.0
-_GROUP = 256  # tokens that share a runner in a draw's first race
+LOWEST_LOGPROB = -9999.0
+GROUP = 256  # tokens that share a runner in a draw's first race
 _NUCLEUS_FLOORS = (2.0**-7, 2.0**-12, 2.0**-17, 0.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    """What a GPU made of a row of logits, by the same rules."""
+
+    score: Score  # of the drawn token, or of the prompt's next one
+    peak: float  # the greatest logit, or NaN if there was one
+
+    def checked(self) -> Score:
+        _check_peak(self.peak)
+        return self.score
 
 
 class Sampler:
@@ -31,17 +44,17 @@ class Sampler:
     def __init__(
         self, params: SamplingParams, choice: int, vocab_size: int, prompt: Sequence[int]
     ) -> None:
-        self._params = params
+        self.params = params
         self._choice = choice
         bias = dict(params.logit_bias)
         if any(not 0 <= token < vocab_size for token in bias):
             raise ValueError("logit_bias names a token outside the vocabulary")
-        self._biased = np.array(list(bias), np.intp)
-        self._bias = np.array([_bounded(value) for value in bias.values()], np.float32)
-        self._seen: NDArray[np.bool_] | None = None
+        self.biased = np.array(list(bias), np.intp)
+        self.bias = np.array([bounded(value) for value in bias.values()], np.float32)
+        self.seen: NDArray[np.bool_] | None = None
         if params.repetition_penalty != 1:
-            self._seen = np.zeros(vocab_size, np.bool_)
-            self._seen[prompt] = True
+            self.seen = np.zeros(vocab_size, np.bool_)
+            self.seen[prompt] = True
         self._counts: dict[int, int] = {}
         self._penalties: Row | None = None
         if params.presence_penalty or params.frequency_penalty:
@@ -49,20 +62,34 @@ class Sampler:
 
     def accept(self, token: int) -> None:
         """Remember a generated token."""
-        if self._seen is not None:
-            self._seen[token] = True
+        if self.seen is not None:
+            self.seen[token] = True
         if self._penalties is not None:
             count = self._counts[token] = self._counts.get(token, 0) + 1
-            presence, frequency = self._params.presence_penalty, self._params.frequency_penalty
-            self._penalties[token] = _bounded(presence + frequency * count)
+            presence, frequency = self.params.presence_penalty, self.params.frequency_penalty
+            self._penalties[token] = bounded(presence + frequency * count)
+
+    @property
+    def repetition_factor(self) -> float:
+        return max(bounded(self.params.repetition_penalty), 1 / _HUGE)
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self._counts)
+
+    def penalties(self) -> tuple[Tokens, Row]:
+        """The generated tokens, and what presence and frequency take from each one's logit."""
+        assert self._penalties is not None
+        tokens = np.fromiter(self._counts, np.intp, len(self._counts))
+        return tokens, self._penalties[tokens]
 
     def adjust(self, logits: Row) -> None:
         """Apply the bias and the penalties, in place."""
-        if len(self._biased):
-            logits[self._biased] += self._bias
-        if self._seen is not None:
-            factor = max(_bounded(self._params.repetition_penalty), 1 / _HUGE)
-            seen = np.flatnonzero(self._seen)
+        if len(self.biased):
+            logits[self.biased] += self.bias
+        if self.seen is not None:
+            factor = self.repetition_factor
+            seen = np.flatnonzero(self.seen)
             values = logits[seen]
             logits[seen] = np.where(values > 0, values / factor, values * factor)
         if self._penalties is not None:
@@ -71,10 +98,17 @@ class Sampler:
     def draw(self, logits: Row, position: int) -> int:
         """The token for `position`. Leaves `logits` as they are."""
         best = _best(logits)
-        if self._params.temperature < _COLDEST:
+        if self.params.temperature < COLDEST:
             return best
-        key = struct.pack("<QQQ", self._params.seed, self._choice, position)
-        return _race(token_weights(logits, logits[best], self._params), key)
+        weights = token_weights(logits, logits[best], self.params)
+        return _race(weights, self.race_times(position, len(logits)))
+
+    def race_times(self, position: int, vocab_size: int) -> NDArray[np.float64]:
+        """All of one draw's randomness: a time for each member of a group, then for each group."""
+        key = struct.pack("<QQQ", self.params.seed, self._choice, position)
+        runners = GROUP + -(-vocab_size // GROUP)
+        bits = np.frombuffer(hashlib.shake_128(key).digest(4 * runners), "<u4")
+        return -np.log((bits + 0.5) / 2**32)
 
 
 def token_weights(logits: Row, peak: float, params: SamplingParams) -> Row:
@@ -82,7 +116,7 @@ def token_weights(logits: Row, peak: float, params: SamplingParams) -> Row:
     kept = _likeliest(logits, params.top_k) if 0 < params.top_k < len(logits) else None
     weights = (logits if kept is None else logits[kept]) - peak
     if params.temperature != 1:
-        weights *= 1 / _bounded(params.temperature)
+        weights *= 1 / bounded(params.temperature)
     np.exp(weights, out=weights)
     floor = min(params.min_p, 1.0)
     if params.top_p < 1:
@@ -102,7 +136,7 @@ def score(logits: Row, token: int, alternatives: int) -> Score:
     log_total = math.log(np.exp(shifted).sum())
 
     def logprob(candidate: int) -> float:
-        return max(float(shifted[candidate]) - log_total, _LOWEST_LOGPROB)
+        return max(float(shifted[candidate]) - log_total, LOWEST_LOGPROB)
 
     if not alternatives:
         return Score(token, logprob(token), [])
@@ -111,17 +145,21 @@ def score(logits: Row, token: int, alternatives: int) -> Score:
     return Score(token, logprob(token), [(other, logprob(other)) for other in ranked])
 
 
-def _bounded(value: float) -> float:
+def bounded(value: float) -> float:
     return max(-_HUGE, min(value, _HUGE))
 
 
 def _best(logits: Row) -> int:
     best = int(logits.argmax())  # the first NaN, if there is one
-    if logits[best] == -math.inf:
-        raise ValueError("every token is forbidden")
-    if not math.isfinite(logits[best]):
-        raise ValueError(f"the logits hold {logits[best]}")
+    _check_peak(logits[best])
     return best
+
+
+def _check_peak(peak: float) -> None:
+    if peak == -math.inf:
+        raise ValueError("every token is forbidden")
+    if not math.isfinite(peak):
+        raise ValueError(f"the logits hold {peak}")
 
 
 def _likeliest(logits: Row, count: int) -> Tokens:
@@ -149,16 +187,14 @@ def _nucleus_floor(weights: Row, top_p: float) -> float:
     return float(descending[min(last, len(descending) - 1)])
 
 
-def _race(weights: Row, key: bytes) -> int:
+def _race(weights: Row, times: NDArray[np.float64]) -> int:
     """Draw in proportion to `weights`: each runner gets an exponential time, scaled by its weight.
 
     Rounding noise changes the winner only in a near tie, whereas on a cumulative sum it would move
     every boundary after it. Groups race first and then the winner's members, which gives the same
     distribution from a few hundred random numbers.
     """
-    groups = np.add.reduceat(weights, np.arange(0, len(weights), _GROUP))
-    bits = np.frombuffer(hashlib.shake_128(key).digest(4 * (_GROUP + len(groups))), "<u4")
-    times = -np.log((bits + 0.5) / 2**32)
-    first = int((groups / times[_GROUP:]).argmax()) * _GROUP
-    members = weights[first : first + _GROUP]
+    groups = np.add.reduceat(weights, np.arange(0, len(weights), GROUP))
+    first = int((groups / times[GROUP:]).argmax()) * GROUP
+    members = weights[first : first + GROUP]
     return first + int((members / times[: len(members)]).argmax())

@@ -1,0 +1,53 @@
+"""The choice of a GPU's kernels and precision."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from model.compute.gpu.agreement import summary
+from model.compute.gpu.card import CudaCard
+from model.compute.gpu.checked import CheckedBackend
+from model.compute.kernels.backend import Backend
+from model.compute.kernels.triton.backend import TritonBackend
+from model.compute.kernels.triton.chip import Chip
+from model.errors import StartupError
+from model.protocol import Dtype
+
+
+class Gpu:
+    """A `Platform`, on the process's current device."""
+
+    fast = True
+
+    def __init__(self, dtype: Dtype) -> None:
+        self.precision = torch.float32 if dtype == "float32" else torch.bfloat16
+        name = str(self.precision).removeprefix("torch.")
+        self.notes: tuple[str, ...] = (
+            f"Weights are {name}, or FP8 and FP4 where the checkpoint has those.",
+            f"Triton kernels are in use on the {torch.cuda.get_device_name()}.",
+        )
+        self._warnings: list[str] | None = []  # None once the notes have been handed over
+
+    def open(self, folder: Path, threads: int, cache: Path | None) -> Backend[Any, Any]:
+        torch.set_num_threads(threads)
+        device = CudaCard().device
+        try:
+            chip = Chip.of(device)
+        except Exception as error:
+            raise StartupError(
+                f"Triton can't reach the GPU ({summary(error)}). It needs a C compiler, Python's "
+                "headers and a writable TRITON_CACHE_DIR; --device cpu does without."
+            ) from None
+        return CheckedBackend(TritonBackend(self.precision, device, chip), self._warn)
+
+    def loaded(self) -> tuple[str, ...]:
+        warnings, self._warnings = self._warnings or [], None
+        return tuple(warnings)
+
+    def _warn(self, warning: str) -> None:
+        if self._warnings is None:
+            print(warning, file=sys.stderr, flush=True)
+        else:
+            self._warnings.append(warning)

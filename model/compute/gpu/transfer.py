@@ -1,0 +1,38 @@
+"""Many small arrays to the device in one copy, which the host doesn't wait for."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from model.compute.network import Batch
+
+_ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that has less
+
+
+def upload(arrays: Mapping[str, NDArray[Any]], device: torch.device) -> dict[str, Tensor]:
+    spans, size = {}, 0
+    for name, values in arrays.items():
+        spans[name] = slice(size, size + values.nbytes)
+        size += values.nbytes + -values.nbytes % _ALIGNMENT
+    # torch reuses pinned memory only once the copies from it have run.
+    staged = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    host = staged.numpy()
+    for name, values in arrays.items():
+        host[spans[name]] = values.ravel().view(np.uint8)
+    whole = staged.to(device, non_blocking=True)
+    return {
+        name: whole[spans[name]].view(getattr(torch, values.dtype.name)).view(values.shape)
+        for name, values in arrays.items()
+    }
+
+
+def upload_batch(batch: Batch, device: torch.device) -> Batch:
+    values = {field.name: getattr(batch, field.name) for field in fields(batch)}
+    arrays = {name: value.numpy() for name, value in values.items() if isinstance(value, Tensor)}
+    moved: dict[str, Any] = upload(arrays, device)
+    return replace(batch, **moved)
