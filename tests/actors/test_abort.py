@@ -15,17 +15,12 @@ from tests.support.harness import (
     scripted_pipeline,
     text_of,
 )
+from tests.support.mock_time import all_tasks
 from tests.support.scripted import Endless, ScriptedWorker
 from wire.errors import Unavailable
 from wire.events import Completed, Failed
 
 PROSE = "The quick brown fox jumps over the lazy dog. " * 40
-
-
-def all_tasks(task=None):
-    task = task or trio.lowlevel.current_root_task()
-    children = (child for nursery in task.child_nurseries for child in nursery.child_tasks)
-    return {task}.union(*map(all_tasks, children))
 
 
 class CancelAfter(trio.abc.Instrument):

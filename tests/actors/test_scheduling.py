@@ -1,7 +1,5 @@
 """Batching, the prefix cache, preemption and back-pressure, through the whole pipeline."""
 
-import random
-
 import pytest
 import trio
 
@@ -10,7 +8,7 @@ from actors.scheduler.budget import STEP_SECONDS
 from tests.support.harness import completion, eventually, run, scripted_pipeline, text_of
 from tests.support.scripted import Endless, ScriptedWorker
 from wire.errors import ContextOverflow, Overloaded
-from wire.events import Completed, Echo, Failed, Finished, FinishReason
+from wire.events import Echo, Failed, Finished, FinishReason
 from wire.request import RawText, Request
 
 PROSE = "Pack my box with five dozen liquor jugs. " * 10
@@ -244,59 +242,3 @@ async def test_a_request_that_keeps_killing_the_worker_is_failed(text, clock):
         assert isinstance((await run(pipeline, completion("poison")))[-1], Failed)
         assert text_of(await run(pipeline, completion("fine"))) == "Hello."
     assert worker.starts == 4
-
-
-@pytest.mark.parametrize("seed", range(30))
-async def test_replies_survive_any_mix_of_pressure_hang_ups_and_worker_deaths(text, clock, seed):
-    rng = random.Random(seed)
-
-    def script(prompt):
-        return prompt[::-1][:40] * 3
-
-    worker = ScriptedWorker(
-        text,
-        script,
-        num_blocks=rng.choice([24, 40, 400]),
-        max_step_tokens=rng.choice([32, 100]),
-        plans_in_flight=(plans_in_flight := rng.choice([1, 2, 3])),
-        lookahead=rng.choice([0, 5]) if plans_in_flight == 1 else 0,
-        disk=rng.choice([None, {}]),
-        step_seconds=0.01,
-    )
-    deaths = set(rng.sample(range(0, 200, 5), 2))
-
-    def mishaps(plan):
-        if len(worker.plans) in deaths:
-            worker.kill()
-        if worker.disk and rng.random() < 0.1:
-            del worker.disk[rng.choice(list(worker.disk))]
-        if rng.random() < 0.01:
-            pipeline.engine.flush_cache()
-
-    worker.before_step = mishaps
-    worker.stops_early = rng.random() < 0.5
-    worker.withholds = lambda admit: rng.random() < 0.05
-
-    async def client():
-        await trio.sleep(rng.random())
-        prompt = PROSE[: rng.randrange(50)] + "".join(rng.choices("ab", k=rng.randrange(1, 20)))
-        request = completion(prompt, n=rng.choice([1, 1, 3]), max_tokens=rng.randrange(130))
-        events = []
-        with trio.move_on_after(rng.choice([rng.random(), 1000])) as scope:
-            async with pipeline.generate(request, Caller("req_test")) as stream:
-                await trio.sleep(rng.choice([0, 0, 2]))
-                async for gathered in stream:
-                    events += gathered
-        expected = script(prompt)[: request.max_tokens]
-        for choice in range(request.n):
-            assert expected.startswith(text_of(events, choice))
-            assert scope.cancelled_caught or text_of(events, choice) == expected
-        assert scope.cancelled_caught or isinstance(events[-1], Completed)
-
-    with trio.fail_after(500):
-        async with (
-            scripted_pipeline(worker, max_running=rng.choice([2, 64])) as pipeline,
-            trio.open_nursery() as nursery,
-        ):
-            for _ in range(12):
-                nursery.start_soon(client)

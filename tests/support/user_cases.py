@@ -12,7 +12,8 @@ from model.text.text_model import TextModel
 from tests.support.harness import scripted_server
 from tests.support.http import frames
 from tests.support.scripted import ScriptedWorker
-from tests.support.tiny_text import write_text_side
+from tests.support.tiny_formats import INFILL_MARKERS as INFILL_MARKERS
+from tests.support.tiny_formats import write_model
 
 DATA = Path(__file__).parents[1] / "data"
 FILL = "The tide comes in, and the tide goes out. " * 48  # 2,016 tokens of one byte each
@@ -20,29 +21,6 @@ CASES = {
     case["id"]: case
     for case in json.loads((DATA / "user-cases.json").read_text("utf-8").replace("FILL", FILL))
 }
-
-INFILL_MARKERS = ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>")
-
-# Like Qwen3-Coder's: it shows tools and calls, and allows no system message but the first.
-_QWEN3_XML = """\
-{% if tools %}<|im_start|>tools
-{{ tools | tojson }}<|im_end|>
-{% endif %}
-{% for m in messages %}
-{% if m.role == 'system' and not loop.first %}{{ raise_exception('system comes first') }}{% endif %}
-<|im_start|>{{ m.role }}
-{{ m.content }}{% for call in m.tool_calls or [] %}<tool_call>
-<function={{ call.function.name }}>
-{% for key, value in call.function.arguments.items() %}
-<parameter={{ key }}>
-{{ value if value is string else value | tojson }}
-</parameter>
-{% endfor %}
-</function>
-</tool_call>{% endfor %}<|im_end|>
-{% endfor %}
-{% if add_generation_prompt %}<|im_start|>assistant
-{{ '<think>\\n' if enable_thinking else '' }}{% endif %}"""
 
 
 class Models:
@@ -55,22 +33,11 @@ class Models:
     def get(self, format, thinks):
         if (format, thinks) not in self._made:
             folder = self._folders.mktemp(format)
-            _write_model(folder, format, thinks)
+            write_model(folder, format, thinks)
             text = TextModel.load(folder, format=format)
             guides = Guides(folder, text.vocabulary.size, sorted(text.stop_tokens))
             self._made[format, thinks] = text, guides
         return self._made[format, thinks]
-
-
-def _write_model(folder, format, thinks):
-    if format == "deepseek_v4":
-        eos, markers = "<｜end▁of▁sentence｜>", ("<think>", "</think>", "｜DSML｜", *INFILL_MARKERS)
-        write_text_side(folder, template=None, eos=eos, markers=markers, model_type=format)
-    elif format == "qwen3_xml":
-        switch = "{% set enable_thinking = enable_thinking is not false %}" if thinks else ""
-        write_text_side(folder, template=switch + _QWEN3_XML, markers=("<tool_call>",))
-    else:
-        write_text_side(folder)
 
 
 class GuidedWorker(ScriptedWorker):

@@ -1,0 +1,175 @@
+"""All that we parse ourselves, each as a function of bytes that raises only if we are at fault."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from actors.ingress.routes import ENDPOINTS
+from actors.messages import Chunk, Retired
+from actors.reply import Reply
+from actors.tokenizer import Preparer
+from actors.trace import Trace
+from actors.upstream.choices import ChatReader, PlainReader
+from actors.upstream.plan import CHAT, Plan
+from actors.upstream.reply import UpstreamReply
+from model.sampling import Defaults
+from model.text.syntax import SYNTAXES
+from model.text.text_model import TextModel
+from tests.fuzz import examples
+from tests.support.dialects import SERVED
+from tests.support.replies import parse, tool
+from tests.support.scripted import ScriptedWorker
+from tests.support.tiny_formats import write_model
+from wire import sse
+from wire.batches.entries import EntryFile, read_either
+from wire.batches.form import UploadForm
+from wire.batches.request_list import RequestList
+from wire.compact_json import dumps
+from wire.dialect import Generation
+from wire.errors import ApiError
+from wire.events import FinishReason
+from wire.payload import parse_body
+from wire.sockets import multiplex, responses
+from wire.upstream.failures import Complaint
+from wire.upstream.frames import FrameReader
+
+_TOOLS = [
+    tool("read_file", ["path"], path="string", limit="integer"),
+    tool("exec_command", ["cmd"], cmd="string", timeout="number", env="object"),
+]
+_DECODERS = {each.path: each.decode for each in ENDPOINTS if isinstance(each, Generation)}
+_FORMATS = ("qwen3_xml", "deepseek_v4", "smollm2")
+
+
+def _pieces(data):
+    size = 1 + len(data) % 7
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
+def _refusal(error):
+    assert error.status != 500 and dumps(error.message)
+    return "refused"
+
+
+def tool_syntax(variant, data):
+    """`parse` checks the events' order, and that each call's arguments are JSON."""
+    format = variant if variant in SYNTAXES else list(SYNTAXES)[len(variant) % len(SYNTAXES)]
+    options = {
+        "tools": _TOOLS,
+        "starts_in_reasoning": b"</think>" in data and b"<think>" not in data,
+        "reason": FinishReason.END if len(data) % 5 else FinishReason.MAX_TOKENS,
+    }
+    text = data.decode(errors="replace")
+    whole = parse(format, text, **options)
+    assert parse(format, _pieces(text), **options) == whole
+    return "read" if whole.calls else "refused"
+
+
+def upstream_stream(variant, data):
+    def reader(index):
+        if variant == "plain":
+            return PlainReader(index, echo=False)
+        return ChatReader(index, ("read", "write"), ("STOP",))
+
+    frames, reply = FrameReader(), UpstreamReply(Plan(CHAT, {}, reader, 1, 1, 5, True, logprobs=1))
+    try:
+        found = [frame for piece in _pieces(data) for frame in frames.feed(piece)] + frames.end()
+        events = [event for frame in found if not reply.ended for event in reply.feed(frame)]
+        dumps([repr(events + reply.finish()), reply.usage(None)])
+    except Complaint as complaint:
+        return _refusal(complaint.as_error(5, 8192))
+    except ApiError as error:
+        return _refusal(error)
+    return "read"
+
+
+def batch_file(variant, data):
+    def read(pieces):
+        reader = {
+            "list": RequestList,
+            "form": lambda: UploadForm("multipart/form-data", "edge"),
+        }.get(variant, lambda: EntryFile(read_either))()
+        try:
+            got = [each for piece in pieces for each in reader.feed(piece)]
+            got += reader.feed(b"", last=True)
+            if variant == "form":
+                reader.fields()
+        except ApiError as error:
+            return _refusal(error), None
+        problems = getattr(reader, "problems", [])
+        return "refused" if problems else "read", (got, problems)
+
+    whole, cut = read([data]), read(_pieces(data))
+    assert variant == "form" or whole == cut  # werkzeug is laxer with a damaged form that is whole
+    return whole[0]
+
+
+def socket_message(variant, data):
+    protocol, address = multiplex if variant == "multiplex" else responses, None
+    try:
+        message = parse_body(data, "application/json")
+        if protocol is multiplex:
+            address = multiplex.read_id(message)
+            multiplex.read_call(message)
+        else:
+            address = responses.read_lane(message)
+            if isinstance(command := responses.read_command(message), responses.Steer):
+                json.loads(responses.steer_failed(command, address).decode())
+    except ApiError as error:
+        json.loads(protocol.error(error, address).decode())
+        return _refusal(error)
+    return "read"
+
+
+@cache
+def _model(format):
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder), format, thinks=False)
+        text = TextModel.load(Path(folder), format=format)
+    return text, Preparer(text, ScriptedWorker(text).ready, Defaults())
+
+
+def request(variant, data):
+    """From a body's bytes, through the template and the grammar, to the last frame of a reply."""
+    path, _, media_type = variant.partition(" ")
+    text, preparer = _model(_FORMATS[len(data) % len(_FORMATS)])
+    try:
+        decode = _DECODERS.get(path, _DECODERS["/v1/responses/compact"])
+        exchange = decode(parse_body(data, media_type), SERVED)
+        job = SimpleNamespace(request=exchange.request, trace=Trace(), arrived=0, stop=id)
+        submission = preparer.prepare(job)
+    except ApiError as error:
+        return _refusal(error)
+    reply, choices = Reply(submission, text), len(submission.prompts) * exchange.request.n
+    tokens = text.vocabulary.encode("Hi") if exchange.request.logprobs is None else []
+    chunks = [Chunk(index, tokens, finish=FinishReason.MAX_TOKENS) for index in range(choices)]
+    events = [*reply.start(0), *reply.feed(chunks, 0), reply.end(Retired(job), 0)]
+    for event in events:
+        for frame in exchange.encoder.feed(event):
+            assert sse.encode([frame]).count(b"\n") <= 3 and b"\r" not in (frame.data or b"")
+    with suppress(ApiError):  # as for a compaction with no summary
+        dumps(exchange.encoder.whole())
+    return "read"
+
+
+class Target(NamedTuple):
+    check: Callable[[str, bytes], str]  # says whether the input was "read" or "refused"
+    examples: Callable[[], list[bytes]]
+
+    def __call__(self, example):
+        variant, _, data = example.partition(b"\n")
+        return self.check(variant.decode(errors="replace"), data)
+
+
+TARGETS = {
+    "tool_syntax": Target(tool_syntax, examples.replies),
+    "upstream_stream": Target(upstream_stream, examples.upstream_streams),
+    "batch_file": Target(batch_file, examples.batch_files),
+    "socket_message": Target(socket_message, examples.socket_messages),
+    "request": Target(request, examples.requests),
+}

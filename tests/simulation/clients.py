@@ -1,0 +1,108 @@
+"""The simulation's clients: what each asks, how it behaves, and what it may be told."""
+
+import json
+import math
+from dataclasses import dataclass, field
+
+import trio
+
+from actors.emitter import emit_stream
+from actors.job import Caller, Priority
+from wire.completions.decode import decode
+from wire.errors import ApiError
+from wire.events import Failed
+from wire.sse import DONE
+
+PROSE = "Pack my box with five dozen liquor jugs. " * 2
+POISON, FAULTY = "!", "?"  # end a prompt that kills the worker, and one that fails in it
+STALL_SECONDS = 5.0
+
+
+def script(prompt):
+    """Depends on the whole prompt, and has characters of several tokens."""
+    return (prompt[::-1][:9] + f"é{len(prompt)};") * 2
+
+
+@dataclass
+class Client:
+    body: dict
+    caller: Caller
+    arrives: float
+    leaves_after: float
+    pauses: list  # seconds, for each write in turn
+    texts: dict = field(default_factory=dict)  # by choice
+    finishes: dict = field(default_factory=dict)
+    ended: bool = False
+    left: bool = False
+    error: ApiError | None = None
+
+    @classmethod
+    def draw(cls, rng, number, ending=""):
+        prompt = PROSE[: rng.choice([0, 16, 40, rng.randrange(70)])]
+        prompt += "".join(rng.choices("ab", k=rng.randrange(1, 6))) + ending
+        body = {
+            "prompt": prompt,
+            "n": rng.choice([1, 1, 1, 3]),
+            "max_tokens": rng.choice([1, rng.randrange(1 if ending else 0, 30), 40]),
+            "stop": rng.choice([[], [], ["; ", ";a"]]),
+            "seed": number,
+        }
+        if rng.random() < 0.1:
+            body |= {"echo": True, "logprobs": 0}
+        caller = Caller(f"req_{number}", rng.choice("AAB"), rng.choice(list(Priority)), "http")
+        leaves_after = rng.choice([rng.random() * 0.4, math.inf, math.inf])
+        pauses = rng.choice([[], [], [0.1] * 9, [0, 2], [0, 0, 3 * STALL_SECONDS]])
+        return cls(body, caller, rng.choice([0, rng.random() * 0.5]), leaves_after, pauses)
+
+    async def run(self, pipeline):
+        await trio.sleep(self.arrives)
+        exchange, pauses = decode(self.body, pipeline.engine.served), iter(self.pauses)
+
+        async def write(frames):
+            for frame in frames:
+                self._read(frame)
+            await trio.sleep(next(pauses, 0))
+
+        with trio.move_on_after(self.leaves_after) as patience:
+            try:
+                async with pipeline.generate(exchange.request, self.caller) as events:
+                    await emit_stream(events, exchange.encoder, write, keep_alive=10)
+                if isinstance(events.outcome, Failed):
+                    self.error = events.outcome.error
+            except ApiError as refusal:
+                self.error, self.ended = refusal, True
+        self.left = patience.cancelled_caught
+
+    def check(self, context_length):
+        """Whatever it got is the start of its undisturbed reply; with no error, all of it."""
+        text, finish = self._undisturbed(context_length)
+        assert all(text.startswith(got) for got in self.texts.values()), (text, self)
+        if self.left:
+            return
+        assert self.ended, self
+        if self.error is None:
+            assert self.body["prompt"][-1] not in (POISON, FAULTY), self
+            for choice in range(self.body["n"]):
+                assert (self.texts[choice], self.finishes[choice]) == (text, finish), (text, self)
+
+    def _read(self, frame):
+        assert not self.ended, "a frame after the last"
+        if frame == DONE:
+            self.ended = True
+        elif frame.data:
+            for choice in json.loads(frame.data).get("choices", ()):
+                index = choice["index"]
+                assert not self.finishes.get(index), "text after the finish"
+                self.texts[index] = self.texts.get(index, "") + choice["text"]
+                self.finishes[index] = choice["finish_reason"]
+
+    def _undisturbed(self, context_length):
+        """Worked out from the script alone, at a token a byte."""
+        prompt = self.body["prompt"]
+        whole = script(prompt).encode()
+        room = min(self.body["max_tokens"], context_length - len(prompt))
+        text = whole[:room].decode(errors="ignore")
+        cuts = [text.index(stop) for stop in self.body["stop"] if stop in text]
+        finish = "stop" if cuts or room > len(whole) else "length"
+        echo = prompt if self.body.get("echo") else ""
+        return echo + text[: min(cuts, default=None)], finish

@@ -1,0 +1,48 @@
+"""A few hundred seeds, and proof that a run replays and that the checks can fail."""
+
+from collections import Counter
+
+import pytest
+
+from actors.scheduler.batch import Batch
+from actors.scheduler.pool import BlockPool
+from actors.scheduler.sequence import Sequence
+from tests.simulation.world import simulate
+from tests.support.harness import tiny_text_model
+
+SEEDS = 200
+HAPPENINGS = {200, 408, 429, 499, 500, 503, "hang-up", "preemption", "shutdown"}
+HAPPENINGS |= {"death", "hang", "poison", "failed start", "stateful", "paged", "3 in flight"}
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    return tiny_text_model(tmp_path_factory.mktemp("text"))
+
+
+def test_every_seed_passes_and_together_they_meet_every_mishap(text):
+    seen = sum((simulate(text, seed).seen for seed in range(SEEDS)), Counter())
+    assert set(seen) >= HAPPENINGS
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_seed_replays_step_for_step(text, seed):
+    first, second = simulate(text, seed), simulate(text, seed)
+    assert first.worker.plans == second.worker.plans
+    assert (first.seen, first.errors) == (second.seen, second.errors)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "faulty"),
+    [
+        (BlockPool, "release", lambda self, block: None),
+        (Batch, "lose_worker", lambda self, blame: []),
+        (Sequence, "lose_worker", lambda self: setattr(self, "workers_lost", 3)),
+    ],
+    ids=["a leak", "a deadlock", "an innocent blamed"],
+)
+def test_a_planted_fault_is_found(text, monkeypatch, owner, method, faulty):
+    monkeypatch.setattr(owner, method, faulty)
+    with pytest.raises(Exception, match=r"To replay it: .* --first \d+"):
+        for seed in range(20):
+            simulate(text, seed)

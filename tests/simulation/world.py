@@ -1,0 +1,213 @@
+"""One seed's run of the real actors on the mock clock, over the scripted worker.
+
+The seed decides the worker's shape, the clients, the mishaps, and the order in which trio runs
+its tasks. So a failure replays from its seed.
+"""
+
+import logging
+import random
+from collections import Counter
+from contextlib import ExitStack, asynccontextmanager
+from unittest import mock
+
+import trio
+import trio.testing
+
+from actors.engine import open_engine
+from actors.pipeline import Pipeline
+from tests.simulation.clients import FAULTY, POISON, STALL_SECONDS, Client, script
+from tests.support.harness import blueprint, leftovers
+from tests.support.mock_time import all_tasks, run_inline
+from tests.support.scripted import ScriptedWorker
+from wire.errors import Cancelled
+
+_STEP_SECONDS = 0.01
+_STEP_TIMEOUT = 2.0
+_DEADLOCK_SECONDS = 300
+_MOST_STEPS = 5000
+
+
+class World:
+    def __init__(self, text, seed):
+        rng = self.rng = random.Random(seed)
+        self.seen = Counter()  # what happened, by name
+        self.credit = rng.choice([2, 8, 64])
+        self.worker = _draw_worker(text, rng)
+        self.worker.before_step = self._before_step
+        self.worker.fails = lambda admit: self._ending(admit) == FAULTY
+        self._open_link, self.worker.open_link = self.worker.open_link, self._open_reluctantly
+        self.limits = {
+            "max_running": rng.choice([1, 3, 64]),
+            "max_waiting": rng.choice([4, 64, 64]),
+            "stall_timeout": STALL_SECONDS,
+        }
+        # Three deaths can fail a request that caused none. Only a storm has as many by chance.
+        self.fate = rng.choice(["calm", "deaths", "deaths", "storm", "poison"])
+        deaths = {"deaths": rng.choice([1, 2]), "storm": 6}.get(self.fate, 0)
+        self._mishaps = [rng.choice([self._kill, self._kill, self._hang]) for _ in range(deaths)]
+        others = [self._restart, self._flush, self._cancel, self._damage_disk, self._hold]
+        self._mishaps += [*rng.sample(others, 2), *[self._shut_down] * (rng.random() < 0.15)]
+        endings = [POISON * (self.fate == "poison"), FAULTY * (rng.random() < 0.2)]
+        endings += [""] * rng.randrange(1, 6)
+        self.clients = [Client.draw(rng, *numbered) for numbered in enumerate(endings)]
+        self.errors = []  # from the log
+        self._hangs = False
+        self._poisoned, self._cancelled = set(), set()
+
+    async def run(self):
+        before = all_tasks()
+        with trio.fail_after(_DEADLOCK_SECONDS):
+            async with open_engine(blueprint(self.worker, _STEP_TIMEOUT, **self.limits)) as engine:
+                self.pipeline = Pipeline(engine)
+                await trio.testing.wait_all_tasks_blocked()
+                at_rest = len(all_tasks())
+                async with trio.open_nursery() as nursery:
+                    for client in self.clients:
+                        nursery.start_soon(client.run, self.pipeline)
+                    for mishap in self._mishaps:
+                        nursery.start_soon(self._later, self.rng.random() * 0.6, mishap)
+                await trio.sleep(60)
+                assert engine.healthy and not leftovers(self.pipeline, self.worker)
+                assert len(all_tasks()) == at_rest
+                self.seen["preemption"] += engine.statistics().scheduler.preemptions
+        assert all_tasks() == before
+
+    def check(self):
+        for client in self.clients:
+            client.check(self.worker.ready.context_length)
+            if client.error is not None:
+                assert self._deserved(client), client
+            self.seen["hang-up" if client.left else getattr(client.error, "status", 200)] += 1
+        blamed = Counter(line.split()[0] for line in self.errors if line.startswith("req_"))
+        assert max(blamed.values(), default=1) == 1, self.errors
+        self.seen["stateful" if self.worker.ready.num_states else "paged"] += 1
+        self.seen[f"{self.worker.ready.max_plans_in_flight} in flight"] += 1
+
+    def _deserved(self, client):
+        id = client.caller.request_id
+        match client.error.status:
+            case 408:
+                return max(client.pauses, default=0) > STALL_SECONDS
+            case 429:
+                return sum(each.body["n"] for each in self.clients) > self.limits["max_waiting"]
+            case 499:
+                return id in self._cancelled
+            case 500 if not any(line.startswith(id + " ") for line in self.errors):
+                return False
+            case 500 if client.body["prompt"][-1] not in (POISON, FAULTY):
+                return self.fate == "storm" and any(f"{id} was running" in e for e in self.errors)
+            case 500:
+                return True
+            case 503:
+                return self.seen["shutdown"] > 0
+        return False
+
+    def _ending(self, admit):
+        return self.worker.text.vocabulary.decode([admit.tokens[admit.prompt_length - 1]])
+
+    def _before_step(self, plan):
+        assert len(self.worker.plans) < _MOST_STEPS, "it plans for ever"
+        self.worker.step_seconds = 10**6 if self._hangs else _STEP_SECONDS
+        self._hangs &= not any(advance.count for advance in plan.advance)
+        self._poisoned.update(a.sequence for a in plan.admit if self._ending(a) == POISON)
+        if any(advance.sequence in self._poisoned and advance.sample for advance in plan.advance):
+            self.seen["poison"] += 1
+            self.worker.kill()
+
+    @asynccontextmanager
+    async def _open_reluctantly(self):
+        if self.worker.starts:
+            await trio.sleep(self.rng.choice([0, 0.05]))
+            if self.seen["failed start"] < 3 and self.rng.random() < 0.2:
+                self.seen["failed start"] += 1
+                raise OSError("no more processes")
+        async with self._open_link() as link:
+            yield link
+
+    async def _later(self, delay, mishap):
+        await trio.sleep(delay)
+        if self.pipeline.jobs:
+            await mishap()
+
+    async def _kill(self):
+        self.seen["death"] += 1
+        self.worker.kill()
+
+    async def _hang(self):
+        self.seen["hang"] += 1
+        self._hangs = True
+
+    async def _restart(self):
+        self.pipeline.engine.worker.restart()
+
+    async def _flush(self):
+        self.pipeline.engine.flush_cache()
+
+    async def _cancel(self):
+        job = self.rng.choice(list(self.pipeline.jobs))
+        self._cancelled.add(job.id)
+        job.abort(Cancelled("The operator cancelled it."))
+
+    async def _damage_disk(self):
+        for key in list(self.worker.disk or ()):
+            if self.rng.random() < 0.5:
+                del self.worker.disk[key]
+
+    async def _hold(self):
+        self.pipeline.engine.allow_steps(0)
+        await trio.sleep(0.1)
+        self.pipeline.engine.allow_steps(None)
+
+    async def _shut_down(self):
+        self.seen["shutdown"] += 1
+        await self.pipeline.drain(self.rng.choice([0, 0.1, 30]))
+
+
+def _draw_worker(text, rng):
+    plans_in_flight, num_states = rng.choice([1, 2, 3]), rng.choice([0, 0, 0, 0, 2, 4, 16])
+    block_size = rng.choice([4, 16])
+    worker = ScriptedWorker(
+        text,
+        script,
+        block_size=block_size,
+        num_blocks=rng.choice([96, 160, 1024]) // block_size,
+        max_step_tokens=rng.choice([32, 100]),
+        plans_in_flight=plans_in_flight,
+        lookahead=rng.choice([0, 5]) if plans_in_flight == 1 and not num_states else 0,
+        disk=None if num_states else rng.choice([None, {}]),
+        num_states=num_states,
+    )
+    worker.stops_early = rng.random() < 0.5
+    worker.withholds = lambda admit: rng.random() < 0.05
+    return worker
+
+
+class _Collector(logging.Handler):
+    def __init__(self, lines):
+        super().__init__(logging.ERROR)
+        self._lines = lines
+
+    def emit(self, record):
+        self._lines.append(record.getMessage())
+
+
+def simulate(text, seed):
+    """Return the world once it has passed every check."""
+    world, logger = World(text, seed), logging.getLogger("tercet")
+    with ExitStack() as patches:
+        for target, value in {
+            "actors.job.CREDIT": world.credit,  # so that short replies can run out of it
+            "trio.to_thread.run_sync": run_inline,
+            # As trio's own hook for hypothesis does.
+            "trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING": True,
+            "trio._core._run._r": random.Random(seed),
+        }.items():
+            patches.enter_context(mock.patch(target, value))
+        patches.enter_context(mock.patch.object(logger, "handlers", [_Collector(world.errors)]))
+        try:
+            trio.run(world.run, clock=trio.testing.MockClock(autojump_threshold=0))
+            world.check()
+        except BaseException as failure:
+            failure.add_note(f"To replay it: python -m tests.simulation --first {seed} --seeds 1")
+            raise
+    return world
