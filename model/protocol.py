@@ -222,7 +222,7 @@ class Output(Record, frozen=True):
     prompt_scores: list[Score] = []  # of the prompt's tokens from position `start + 1` on
     error: str | None = None  # for the log; this sequence alone has failed
     proposed: int = 0  # guesses; all but one of `tokens` were among them
-    lost: bool = False  # a block failed to load, so it computes nothing until admitted again
+    lost: bool = False  # a block failed to load, or memory ran out: it must be admitted again
 
 
 class Result(Record, frozen=True, tag=True):

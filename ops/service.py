@@ -157,6 +157,7 @@ def exit_with(cause: object) -> NoReturn:
 
 def _announce(engine: LocalEngine) -> None:
     for note in (*engine.ready.notes, *engine.text.notes):
-        logger.info("%s", note)
+        urgent = note.startswith("WARNING: ")
+        (logger.warning if urgent else logger.info)("%s", note.removeprefix("WARNING: "))
     for warning in engine.text.warnings:
         logger.warning("%s", warning)

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("tercet")
+
+# Only `make gpu-check` uses a GPU. torch and Triton read these once, as they are imported.
+if not os.environ.get("TERCET_TEST_GPU"):
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 
 @pytest.fixture(scope="session", autouse=True)

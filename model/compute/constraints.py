@@ -119,15 +119,28 @@ class _State:
 
     def restrict(self, logits: Tensor) -> None:
         matcher = self._matcher
-        due = self._budget.due() if self._budget else []
-        if due and (matcher is None or matcher.validate_tokens(due) == len(due)):
+        if (forced := self._forced()) is not None:
             logits.fill_(-torch.inf)
-            logits[due[0]] = 0.0
+            logits[forced] = 0.0
         elif matcher is not None:
             barred = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(logits)] == 0
             _check(matcher)
             # Not torch's `masked_fill_`, which would wake a pool of threads for this one row.
             logits.numpy()[barred] = -np.inf
+
+    def allowed(self) -> bytes | None:
+        if (forced := self._forced()) is not None:
+            return (1 << forced).to_bytes(forced // 8 + 1, "little")
+        if self._matcher is None:
+            return None
+        mask = self._matcher.compute_bitmask()
+        _check(self._matcher)
+        return mask
+
+    def _forced(self) -> int | None:
+        matcher, due = self._matcher, self._budget.due() if self._budget else []
+        fits = due and (matcher is None or matcher.validate_tokens(due) == len(due))
+        return due[0] if fits else None
 
     def accept(self, token: int) -> None:
         if token in self._stops:
@@ -155,6 +168,10 @@ class Guide:
     def restrict(self, logits: Tensor) -> None:
         """Set the logits of the tokens that may not come next to minus infinity."""
         self._state().restrict(logits)
+
+    def allowed(self) -> bytes | None:
+        """The same as bits, the lowest token first, and zeros past the end. None allows all."""
+        return self._state().allowed()
 
     def accept(self, token: int) -> None:
         self._state().accept(token)

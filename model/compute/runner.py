@@ -6,7 +6,7 @@ alone, and it stays failed until it is released. A fault of the network itself i
 
 import time
 from array import array
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, takewhile
@@ -16,8 +16,11 @@ import torch
 from torch import Tensor
 
 from model.compute.disk import DiskTier
+from model.compute.executor import Executor, HostExecutor
 from model.compute.gallery import Gallery
 from model.compute.network import Batch, Network, never
+from model.compute.pages import readable, writable
+from model.compute.sampler import Drawn
 from model.compute.sequence import LiveSequence, StartGuide
 from model.compute.speculation import worth_trying
 from model.protocol import (
@@ -39,7 +42,6 @@ from model.protocol import (
     WriteKv,
 )
 
-_LOGIT_ROWS = 64  # held at a time: 39 MB at a vocabulary of 150,000
 _GRAMMAR_WAIT = 0.02  # seconds, in a step that has nothing else to do
 
 
@@ -62,7 +64,7 @@ class _Chunk:
         sampled = range(self.end - 1, self.end + len(self.guesses)) if self.sample else ()
         return [*self.scored, *sampled]
 
-    def take(self, position: int, logits: Tensor, patience: float) -> None:
+    def take(self, position: int, logits: Tensor | Drawn, patience: float) -> None:
         if position in self.scored:
             self.prompt_scores.append(self.sequence.score_prompt(position, logits))
         elif not self._guessed_right(position):
@@ -73,6 +75,7 @@ class _Chunk:
             if score is not None:
                 self.scores.append(score)
         else:
+            assert isinstance(logits, Tensor)
             self.sequence.unsampled = logits.clone()
 
     def _guessed_right(self, position: int) -> bool:
@@ -89,8 +92,10 @@ class Runner:
         stop_tokens: Collection[int] = (),
         disk: DiskTier | None = None,
         num_states: int = 0,
+        executor: Executor | None = None,
     ) -> None:
-        network.allocate_kv(num_blocks, num_states)
+        self._executor = executor or HostExecutor(network)
+        self._executor.allocate(num_blocks, num_states)
         self._num_states = num_states
         self._network = network
         self._num_blocks = num_blocks
@@ -113,7 +118,11 @@ class Runner:
             lost = {block for op in plan.operations if (block := self._operate(op)) is not None}
             chunks = {a.sequence: chunk for a in plan.advance if (chunk := self._prepare(a, lost))}
             self._guess(list(chunks.values()))
-            if chunks and not self._compute(chunks, partial(is_abandoned, plan.step)):
+            try:
+                if chunks and not self._compute(chunks, partial(is_abandoned, plan.step)):
+                    chunks = {}
+            except torch.OutOfMemoryError as error:
+                self._shed(chunks, error)
                 chunks = {}
         outputs = [self._output(a, chunks.get(a.sequence)) for a in plan.advance]
         forgotten = self._disk.take_forgotten() if self._disk else []
@@ -128,18 +137,19 @@ class Runner:
             case CopyState(source, target), _:
                 self._network.state(target).copy_(self._network.state(source))
             case SaveBlock(block, key), DiskTier() as disk:
-                disk.save(key, self._network.block(block).numpy().data)
+                disk.save(key, readable(self._network.block(block)))
             case LoadBlock(block, key), DiskTier() as disk:
-                return None if disk.load(key, self._network.block(block).numpy().data) else block
+                with writable(self._network.block(block)) as target:
+                    return None if disk.load(key, target) else block
             case TouchBlocks(keys), DiskTier() as disk:
                 disk.touch(keys)
             case DropSaved(), DiskTier() as disk:
                 disk.clear()
             case ReadKv(places), _:
-                self._read.append(torch.cat(self._views(places)).cpu().numpy().tobytes())
+                self._read.append(b"".join(map(readable, self._views(places))))
             case WriteKv(places, data), _:
                 views, whole = self._views(places), torch.from_numpy(np.array(memoryview(data)))
-                parts = whole.to(views[0].device).tensor_split(list(accumulate(map(len, views))))
+                parts = whole.tensor_split(list(accumulate(map(len, views))))
                 for view, part in zip(views, parts, strict=False):
                     view.copy_(part)
         return None
@@ -155,6 +165,13 @@ class Runner:
     def _fail(self, number: int, error: Exception) -> None:
         self._sequences.pop(number, None)
         self._errors.setdefault(number, f"{type(error).__name__}: {error}")
+
+    def _shed(self, chunks: dict[int, _Chunk], error: Exception) -> None:
+        """Memory ran out. The largest chunk fails, so that the step can't recur; the rest retry."""
+        for chunk in chunks.values():
+            chunk.sequence.lost = True
+        sizes = {number: (chunk.end - chunk.start, chunk.end) for number, chunk in chunks.items()}
+        self._fail(max(sizes, key=sizes.__getitem__), error)
 
     def _admit(self, admit: Admit) -> None:
         self._release(admit.sequence)
@@ -216,10 +233,11 @@ class Runner:
             if self._num_states and all(c.end - c.start == 1 for c in fresh.values()):
                 is_abandoned = never  # the step is short, and the state is worth a snapshot
             batch = _batch(list(fresh.values()), with_states=self._num_states > 0)
-            if (hidden := self._network.forward(batch, is_abandoned)) is None:
+            if (hidden := self._executor.forward(batch, is_abandoned)) is None:
                 return False
             rows = [(n, position) for n, c in fresh.items() for position in c.wanted_positions()]
-            for (number, position), logits in zip(rows, self._logits(hidden), strict=True):
+            decided = self._executor.decide(hidden, [(fresh[n].sequence, at) for n, at in rows])
+            for (number, position), logits in zip(rows, decided, strict=True):
                 self._take(number, chunks[number], position, logits, patience=0.0)
         # A step that only polls for grammars would spin if it hurried.
         patience = 0.0 if fresh else _GRAMMAR_WAIT / len(kept)
@@ -229,17 +247,13 @@ class Runner:
         return True
 
     def _take(
-        self, number: int, chunk: _Chunk, position: int, logits: Tensor, patience: float
+        self, number: int, chunk: _Chunk, position: int, logits: Tensor | Drawn, patience: float
     ) -> None:
         if number not in self._errors:
             try:
                 chunk.take(position, logits, patience)
             except Exception as error:
                 self._fail(number, error)
-
-    def _logits(self, hidden: Tensor) -> Iterator[Tensor]:
-        for first in range(0, hidden.shape[0], _LOGIT_ROWS):
-            yield from self._network.logits(hidden[first : first + _LOGIT_ROWS]).unbind()
 
     def _output(self, advance: Advance, chunk: _Chunk | None) -> Output:
         error = self._errors.get(advance.sequence)

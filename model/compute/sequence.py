@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from model.compute.gallery import Album
-from model.compute.sampler import Sampler, score
+from model.compute.sampler import Drawn, Sampler, score
 from model.compute.speculation import Lookup
 from model.protocol import Admit, Constraint, Score
 
@@ -18,6 +18,8 @@ class Guide(Protocol):
     def ready(self, timeout: float = 0.0) -> bool: ...
 
     def restrict(self, logits: Tensor) -> None: ...
+
+    def allowed(self) -> bytes | None: ...
 
     def accept(self, token: int) -> None: ...
 
@@ -35,22 +37,24 @@ class LiveSequence:
         self.album = Album(admit.tiles)
         self.state = admit.state
         self.unsampled: Tensor | None = None  # logits that wait for the grammar to compile
-        self.lost = False  # one of its blocks failed to load
+        self.lost = False  # one of its blocks failed to load, or its step ran out of memory
         self._lookup: Lookup | None = None
         self._num_scored_positions = admit.prompt_length - 1 if admit.score_prompt else 0
-        self._logprobs = admit.logprobs
+        self.logprobs = admit.logprobs
         prompt, generated = admit.tokens[: admit.prompt_length], admit.tokens[admit.prompt_length :]
-        self._sampler = Sampler(admit.sampling, admit.choice, vocab_size, prompt)
+        self.sampler = Sampler(admit.sampling, admit.choice, vocab_size, prompt)
         for token in generated:
-            self._sampler.accept(token)
-        self._guide = start_guide(admit.constraint, generated) if admit.constraint else None
+            self.sampler.accept(token)
+        self.guide = start_guide(admit.constraint, generated) if admit.constraint else None
 
     def scored_positions(self, start: int, end: int) -> range:
         """The positions among these whose logits score the prompt's next token."""
         return range(start, min(end, self._num_scored_positions))
 
-    def score_prompt(self, position: int, logits: Tensor) -> Score:
-        return score(logits.numpy(), self.tokens[position + 1], self._logprobs or 0)
+    def score_prompt(self, position: int, logits: Tensor | Drawn) -> Score:
+        if isinstance(logits, Drawn):
+            return logits.checked()
+        return score(logits.numpy(), self.tokens[position + 1], self.logprobs or 0)
 
     def guesses(self, most: int) -> list[tuple[int, float]]:
         if not most or self.unsampled is not None or not self.can_sample(timeout=0):
@@ -59,19 +63,26 @@ class LiveSequence:
         return self._lookup.guesses(most)
 
     def can_sample(self, timeout: float) -> bool:
-        return self._guide is None or self._guide.ready(timeout)
+        return self.guide is None or self.guide.ready(timeout)
 
-    def sample(self, logits: Tensor) -> tuple[int, Score | None]:
+    def sample(self, logits: Tensor | Drawn) -> tuple[int, Score | None]:
         """Choose the next token, and append it. Overwrites `logits`."""
-        if self._guide is not None:
-            self._guide.restrict(logits)
+        if isinstance(logits, Drawn):
+            drawn = logits.checked()
+            self._append(drawn.token)
+            return drawn.token, None if self.logprobs is None else drawn
+        if self.guide is not None:
+            self.guide.restrict(logits)
         row = logits.numpy()
-        self._sampler.adjust(row)
-        token = self._sampler.draw(row, len(self.tokens))
-        if self._guide is not None:
-            self._guide.accept(token)
-        self._sampler.accept(token)
+        self.sampler.adjust(row)
+        token = self.sampler.draw(row, len(self.tokens))
+        self._append(token)
+        return token, None if self.logprobs is None else score(row, token, self.logprobs)
+
+    def _append(self, token: int) -> None:
+        if self.guide is not None:
+            self.guide.accept(token)
+        self.sampler.accept(token)
         self.tokens.append(token)
         if self._lookup is not None:
             self._lookup.follow()
-        return token, None if self._logprobs is None else score(row, token, self._logprobs)

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
+import torch
 
+from model.compute.backends import free_memory, open_executor, uses_gpu
 from model.compute.constraints import Guides
 from model.compute.control import Controls
 from model.compute.disk import open_disk_tier
 from model.compute.loading import load_network, weight_bytes
-from model.compute.machine import available_memory, usable_cores
+from model.compute.machine import usable_cores
 from model.compute.memory import memory_for_kv, size_kv_pool
 from model.compute.pipes import Outbox, receive
 from model.compute.runner import Runner
@@ -19,8 +21,6 @@ from model.compute.speculation import MAX_GUESSES
 from model.errors import StartupError
 from model.folder import weights_identity
 from model.protocol import Launch, Plan, Ready, Refused
-
-_MAX_STEP_TOKENS = 512  # a CPU's products are at full rate well before this
 
 
 def serve(inbox: BinaryIO, outbox: Outbox, controls: Controls) -> None:
@@ -31,7 +31,7 @@ def serve(inbox: BinaryIO, outbox: Outbox, controls: Controls) -> None:
     except StartupError as error:
         outbox.send(Refused(str(error)))
         return
-    except MemoryError:
+    except (MemoryError, torch.OutOfMemoryError):
         outbox.send(Refused("Memory ran out while loading: free some, or lower --kv-memory."))
         return
     gc.freeze()  # or a full collection would walk all of torch's objects in mid-stream
@@ -46,10 +46,12 @@ def serve(inbox: BinaryIO, outbox: Outbox, controls: Controls) -> None:
 
 def start(launch: Launch) -> tuple[Runner, Ready]:
     folder = Path(launch.folder)
+    on_gpu = uses_gpu(launch.device, launch.quantize)
+    size = weight_bytes(folder, quantize=launch.quantize, dtype=launch.dtype, device=launch.device)
     spare = memory_for_kv(
-        available=available_memory(),
-        weights=weight_bytes(folder, quantize=launch.quantize, dtype=launch.dtype),
-        int8_weights=weight_bytes(folder, quantize="int8", dtype="auto"),
+        available=free_memory(launch.device, launch.quantize),
+        weights=size,
+        int8_weights=size if on_gpu else weight_bytes(folder, quantize="int8", dtype="auto"),
         kv_memory=launch.kv_memory,
     )
     threads = launch.threads or usable_cores()
@@ -62,30 +64,33 @@ def start(launch: Launch) -> tuple[Runner, Ready]:
         cache=cache,
         device=launch.device,
     )
-    pool = size_kv_pool(network, spare, launch.kv_memory, launch.context_length)
+    executor = open_executor(network, launch.device, launch.quantize)
+    pool = size_kv_pool(network, spare, executor.kv_memory(launch.kv_memory), launch.context_length)
     guides = Guides(folder, network.vocab_size, launch.stop_tokens)
     fingerprint = hashlib.sha256(weights_identity(folder) + network.numerics.encode())
     kv_format = hashlib.sha256(weights_identity(folder, any_copy=True) + network.numerics.encode())
     if launch.kv_disk and pool.num_states:
         raise StartupError("--kv-disk can't keep this model's state: leave the setting out.")
     disk = open_disk_tier(launch, network.block_bytes, fingerprint.hexdigest())
+    runner = Runner(
+        network, pool.num_blocks, guides.start, launch.stop_tokens, disk, pool.num_states, executor
+    )
+    # A wrong guess can't be taken back out of a state, and a right one would spoil the next plan.
+    speculates = launch.speculate and not pool.num_states and executor.max_plans_in_flight == 1
     ready = Ready(
         block_size=network.block_size,
         num_blocks=pool.num_blocks,
         context_length=pool.context_length,
         vocab_size=network.vocab_size,
         fingerprint=fingerprint.hexdigest(),
-        max_step_tokens=_MAX_STEP_TOKENS,
-        # A wrong guess can't be taken back out of a state.
-        lookahead=MAX_GUESSES if launch.speculate and not pool.num_states else 0,
+        max_step_tokens=executor.max_step_tokens,
+        max_plans_in_flight=executor.max_plans_in_flight,
+        lookahead=MAX_GUESSES if speculates else 0,
         disk=disk.contents() if disk else None,
-        notes=(*network.notes, *pool.notes, *(disk.notes() if disk else ())),
+        notes=(*network.notes, *pool.notes, *executor.notes, *(disk.notes() if disk else ())),
         num_states=pool.num_states,
         block_bytes=network.block_bytes,
         state_bytes=network.state_bytes,
         kv_format=kv_format.hexdigest(),
-    )
-    runner = Runner(
-        network, pool.num_blocks, guides.start, launch.stop_tokens, disk, pool.num_states
     )
     return runner, ready

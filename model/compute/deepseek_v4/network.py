@@ -40,7 +40,7 @@ class DeepseekV4:
             blocks=Records(),
             slots=Records(),
             dtype=torch.float16 if backend.precision in QUANTIZED else backend.precision,
-            kernels=sparse_kernels(backend.device),
+            kernels=sparse_kernels(backend),
             window_rotary=Rotary(shape.window_rope, shape.rotary_dim),
             compressed_rotary=Rotary(shape.compressed_rope, shape.rotary_dim),
         )

@@ -103,6 +103,7 @@ class SparseKernels:
     index_scores: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor] = index_scores
 
 
-def sparse_kernels(device: torch.device) -> SparseKernels:
-    """The fastest that `device` has. The network takes its kernels from here alone."""
-    return SparseKernels()
+def sparse_kernels(backend: object) -> SparseKernels:
+    """The backend's own, if it has any. The network takes its kernels from here alone."""
+    kernels: SparseKernels = getattr(backend, "sparse", SparseKernels)()
+    return kernels

@@ -192,7 +192,7 @@ def test_a_hangup_ends_a_step_that_is_stuck_with_a_plan_unread(tiny):
 
 
 def test_too_little_memory_is_refused_before_loading(tiny, monkeypatch):
-    monkeypatch.setattr(worker, "available_memory", lambda: 2**20)
+    monkeypatch.setattr(worker, "free_memory", lambda device, quantize: 2**20)
     monkeypatch.delattr(worker, "load_network")
     with pytest.raises(StartupError, match="Too little memory"):
         worker.start(Launch(tiny, ()))
