@@ -46,7 +46,7 @@ int main(int count, char** arguments) {
   const int tokens = std::accumulate(numbers.begin() + 8, numbers.end(), 0), blocks = ceil_div(tokens, BLOCK);
 
   Engine* engine = engine_open(Precision(numbers[0]), 2);
-  const Attention heads{0, numbers[4], numbers[5], dim, numbers[7], {}, {}};
+  const Attention heads{0, numbers[4], numbers[5], dim, numbers[7], 0, 1 / std::sqrt(float(dim)), {}, {}, nullptr};
   const Linear table = input_linear(engine, vocabulary, width),
                qkv = input_linear(engine, (heads.query_heads + 2 * heads.kv_heads) * dim, width),
                output = input_linear(engine, width, heads.query_heads * dim),
@@ -58,7 +58,7 @@ int main(int count, char** arguments) {
 
   int32_t* counting = allocate<int32_t>(tokens);
   std::iota(counting, counting + tokens, 0);
-  const int64_t stride = kv_head_bytes(engine, dim) * heads.kv_heads;
+  const int64_t stride = kv_head_bytes(engine, dim, false) * heads.kv_heads;
   char* pool = allocate<char>(blocks * stride, char(0xff));
   for (int i = 8, start = 0; i < count - 1; start += numbers[i++]) {
     const int32_t size = numbers[i], starts[] = {0, size};

@@ -66,6 +66,15 @@ class Attention:
     sinks: Tensor | None = None  # [queries]: a score in each softmax that has no value
     latent: int | None = None  # no values are given or stored: they are this much of each key
 
+    @property
+    def inputs(self) -> int:
+        """The width of a token's queries, keys and values."""
+        return (self.heads.queries + (1 if self.latent else 2) * self.heads.kv) * self.heads.dim
+
+    @property
+    def outputs(self) -> int:
+        return self.heads.queries * (self.latent or self.heads.dim)
+
 
 @dataclass(frozen=True, slots=True)
 class Activation:

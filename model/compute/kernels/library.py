@@ -42,8 +42,11 @@ class Attention(Structure):
         ("kv_heads", c_int32),
         ("head_dim", c_int32),
         ("window", c_int32),
+        ("latent", c_int32),
+        ("scale", c_float),
         ("query_norm", Norm),
         ("key_norm", Norm),
+        ("sinks", c_void_p),
     )
 
 
@@ -103,7 +106,7 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
         (library.engine_open, engine, (c_int32, c_int32)),
         (library.engine_close, None, (engine,)),
         (library.packed_bytes, c_int64, (linear,)),
-        (library.kv_head_bytes, c_int64, (engine, c_int32)),
+        (library.kv_head_bytes, c_int64, (engine, c_int32, c_bool)),
         (library.write_rows, c_bool, (engine, linear, data, c_int32, c_int32)),
         (library.read_rows, c_bool, (engine, linear, data, c_int32, data)),
         (library.linear, c_bool, (engine, linear, data, c_int32, data)),

@@ -49,6 +49,7 @@ class Engine:
     ) -> None:
         self.kernels = library.load(instruction_set)
         self.store = store
+        self.unnamed = Arena()  # for weights that a later run couldn't tell from others
         self._staging = torch.empty(0, dtype=torch.uint8)
         self.handle = self.kernels.engine_open(library.PRECISIONS.index(precision), max(1, threads))
         weakref.finalize(self, self.kernels.engine_close, self.handle).atexit = False
@@ -85,8 +86,10 @@ class NativeLinear:
                 address = _address(rows, len(rows), self.inputs, dtype=source)
                 engine.run("write_rows", self.record, address, first, len(rows))
 
-        name = " ".join([str(dtype), *(getattr(matrix, "name", "") or "?" for matrix in matrices)])
-        self._packed = engine.store.packed(name, engine.kernels.packed_bytes(self.record), pack)
+        names = [getattr(matrix, "name", None) or "" for matrix in matrices]
+        store = engine.store if all(names) else engine.unnamed
+        size = engine.kernels.packed_bytes(self.record)
+        self._packed = store.packed(" ".join([str(dtype), *names]), size, pack)
         self.record.weights = self._packed.data_ptr()
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -108,10 +111,11 @@ class NativeLinear:
 class NativeStep:
     record: library.Step
     source: Step
+    rotation_width: int | None
 
 
 class NativeBackend:
-    """A `store` that outlives the process needs matrices that have a `name`, as stored ones do."""
+    """`store` gets the matrices that have a `name`, as a checkpoint's do."""
 
     def __init__(
         self, instruction_set: str, precision: torch.dtype, threads: int, store: Store | None = None
@@ -119,7 +123,6 @@ class NativeBackend:
         self.name = f"{instruction_set} {library.digest(instruction_set)}"
         self.precision = precision
         self.device = torch.device("cpu")
-        self.threads = threads
         self._engine = Engine(instruction_set, precision, threads, store or Arena())
 
     def linear(self, matrices: Sequence[Matrix], bias: Tensor | None = None) -> NativeLinear:
@@ -135,7 +138,9 @@ class NativeBackend:
         return reserve(size)
 
     def kv_bytes(self, heads: Heads, latent: bool = False) -> int:
-        return heads.kv * int(self._engine.kernels.kv_head_bytes(self._engine.handle, heads.dim))
+        return heads.kv * int(
+            self._engine.kernels.kv_head_bytes(self._engine.handle, heads.dim, latent)
+        )
 
     def prepare(self, step: Step) -> NativeStep:
         batch, rotation, tokens = step.batch, step.rotation, len(step.batch.positions)
@@ -152,15 +157,16 @@ class NativeBackend:
             *step.pool.stride()[:2],
             *(tokens, sequences, width),
         )
-        return NativeStep(record, step)
+        return NativeStep(record, step, None if rotation is None else rotation.shape[1])
 
     def attention(self, attention: Attention) -> Callable[[Tensor, NativeStep], Tensor]:
-        record, heads = _attention_record(attention), attention.heads
+        record, check = _attention_record(attention), self._step_check(attention)
 
         def attend(qkv: Tensor, step: NativeStep) -> Tensor:
-            tokens = step.record.tokens
-            out = torch.empty(tokens, heads.queries * heads.dim)
-            address = _address(qkv, tokens, (heads.queries + 2 * heads.kv) * heads.dim)
+            check(step)
+            qkv, tokens = qkv.contiguous(), step.record.tokens
+            out = torch.empty(tokens, attention.outputs)
+            address = _address(qkv, tokens, attention.inputs)
             self._engine.run("attention", record, step.record, address, out.data_ptr())
             return out
 
@@ -170,8 +176,12 @@ class NativeBackend:
         self, norm: Norm, qkv: NativeLinear, attention: Attention, output: NativeLinear
     ) -> Callable[[Tensor, NativeStep], None]:
         normalize, attend = _norm_record(norm, qkv.inputs), _attention_record(attention)
+        check = self._step_check(attention)
+        _check_layer(qkv, attention.inputs, qkv.inputs)
+        _check_layer(output, qkv.inputs, attention.outputs)
 
         def block(hidden: Tensor, step: NativeStep) -> None:
+            check(step)
             address = _address(hidden, step.record.tokens, qkv.inputs)
             self._engine.run(
                 "attention_block",
@@ -199,6 +209,25 @@ class NativeBackend:
 
         return block
 
+    def _step_check(self, attention: Attention) -> Callable[[NativeStep], None]:
+        size, dim = self.kv_bytes(attention.heads, bool(attention.latent)), attention.heads.dim
+
+        def check(step: NativeStep) -> None:
+            _, layers, room = step.source.pool.shape
+            if not 0 <= attention.layer < layers or room < size:
+                raise ValueError(f"the pool has no layer {attention.layer} of {size} bytes")
+            if step.rotation_width not in (None, dim):
+                raise ValueError(f"the rotation is {step.rotation_width} wide, and a head {dim}")
+
+        return check
+
+
+def _check_layer(layer: NativeLinear, outputs: int, inputs: int) -> None:
+    if (layer.outputs, layer.inputs) != (outputs, inputs):
+        raise ValueError(
+            f"expected a layer {[outputs, inputs]}, got {[layer.outputs, layer.inputs]}"
+        )
+
 
 def _norm_record(norm: Norm | None, size: int) -> library.Norm:
     if norm is None:
@@ -209,12 +238,18 @@ def _norm_record(norm: Norm | None, size: int) -> library.Norm:
 
 
 def _attention_record(attention: Attention) -> library.Attention:
-    heads = attention.heads
+    heads, latent, sinks = attention.heads, attention.latent or 0, attention.sinks
+    scale = heads.dim**-0.5 if attention.scale is None else attention.scale
+    if heads.queries % heads.kv or not 0 <= latent <= heads.dim or not scale > 0:
+        raise ValueError(f"no attention has {heads}, a latent of {latent} and a scale of {scale}")
     record = library.Attention(
         *(attention.layer, heads.queries, heads.kv, heads.dim),
         min(attention.window or _NO_WINDOW, _NO_WINDOW),
+        latent,
+        scale,
         _norm_record(attention.query_norm, heads.dim),
         _norm_record(attention.key_norm, heads.dim),
+        None if sinks is None else _address(sinks, heads.queries),
     )
     record.source = attention
     return record

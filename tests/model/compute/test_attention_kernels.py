@@ -24,12 +24,15 @@ def random_qkv(heads, *lengths):
     return [torch.randn(n, (heads.queries + 2 * heads.kv) * heads.dim) * 1.5 for n in lengths]
 
 
-def steps_of(backend, heads, lengths, schedule, garbage):
+def steps_of(backend, attention, lengths, schedule, garbage, rotate=True):
     """Each step of `schedule` says how many tokens each sequence advances by."""
     counts = [-(-length // BLOCK_SIZE) for length in lengths]
     shuffled = torch.randperm(sum(counts) + 1, generator=torch.Generator().manual_seed(1))
     tables = [table.tolist() for table in shuffled[1:].split(counts)]
-    pool = torch.full((len(shuffled), 2, backend.kv_bytes(heads)), garbage, dtype=torch.uint8)
+    heads, latent = attention.heads, bool(attention.latent)
+    pool = torch.full(
+        (len(shuffled), 2, backend.kv_bytes(heads, latent)), garbage, dtype=torch.uint8
+    )
     done = [0] * len(lengths)
     for advances in schedule:
         spans = [slice(start, start + n) for start, n in zip(done, advances, strict=True)]
@@ -38,15 +41,15 @@ def steps_of(backend, heads, lengths, schedule, garbage):
         )
         angles = batch.positions[:, None] / torch.arange(1, heads.dim // 2 + 1)
         rotation = torch.cat([angles.double().cos(), angles.double().sin()], dim=1).float()
-        yield spans, backend.prepare(Step(batch, rotation, pool))
+        yield spans, backend.prepare(Step(batch, rotation if rotate else None, pool))
         done = [span.stop for span in spans]
 
 
-def attend(backend, attention, sequences, schedule, garbage=0xFF):
+def attend(backend, attention, sequences, schedule, garbage=0xFF, rotate=True):
     """By default, every slot of the pool starts as NaN."""
     kernel, results = backend.attention(attention), []
     lengths = [len(sequence) for sequence in sequences]
-    for spans, step in steps_of(backend, attention.heads, lengths, schedule, garbage):
+    for spans, step in steps_of(backend, attention, lengths, schedule, garbage, rotate):
         rows = [sequence[span] for sequence, span in zip(sequences, spans, strict=True)]
         results.append(kernel(torch.cat(rows), step).split([len(part) for part in rows]))
     return torch.cat([part for parts in zip(*results, strict=True) for part in parts])
@@ -85,6 +88,82 @@ def test_queries_and_keys_are_normalized_and_a_group_may_be_large(build, precisi
     arguments = Attention(0, heads, None, *norms), random_qkv(heads, 36), [(35,), (1,)]
     actual = attend(NativeBackend(build, precision, threads=2), *arguments)
     assert_agree(actual, attend(TWIN, *arguments), precision)
+
+
+@each_build
+@each_kv_format
+@pytest.mark.parametrize(
+    "attention",
+    [
+        Attention(0, Heads(4, 2, 21), scale=0.3, key_norm=Norm(torch.linspace(1, 2, 21), 0.1)),
+        Attention(1, Heads(4, 2, 64), window=40, sinks=torch.tensor([-200, -1, 3, 9.0])),
+        Attention(0, Heads(3, 1, 24), latent=16),
+        Attention(1, Heads(50, 1, 72), window=270, scale=0.07, latent=40),
+        Attention(0, Heads(2, 1, 576), sinks=torch.tensor([2.0, 5]), latent=512),
+    ],
+    ids=["scale", "sinks", "narrow latent", "latent of many heads", "wide latent"],
+)
+def test_other_kinds_of_attention_match_their_twin_in_any_chunks(build, precision, attention):
+    sequences = [torch.randn(length, attention.inputs) * 1.5 for length in (291, 33)]
+    schedule = [(31, 0), (225, 1), (1, 30), (2, 1), (31, 1), (1, 0)]
+    backend = NativeBackend(build, precision, threads=3)
+    actual = attend(backend, attention, sequences, schedule, rotate=False)
+    assert_agree(actual, attend(TWIN, attention, sequences, schedule, rotate=False), precision)
+    assert torch.equal(actual, attend(backend, attention, sequences, [(291, 33)], 0, rotate=False))
+
+
+@each_build
+@pytest.mark.parametrize("size", [1e-3, 1e3])
+def test_a_latent_keeps_its_precision_beside_a_rest_of_another_size(build, size):
+    attention, rows = Attention(0, Heads(1, 1, 96), latent=64), torch.randn(40, 192)
+    rows[:, :64] /= size
+    rows[:, 96:160] *= size
+    actual, expected = (
+        attend(backend, attention, [rows], [(40,)], rotate=False)
+        for backend in (NativeBackend(build, torch.int8, threads=1), TWIN)
+    )
+    assert_agree(actual, expected, torch.int8)
+
+
+@each_build
+@each_kv_format
+def test_a_context_too_deep_for_the_working_memory_is_merged_in_stages(build, precision):
+    """A thread has room for three tiles' results with DeepSeek-V3's heads, and here are nine."""
+    wide, depth = Attention(0, Heads(128, 1, 576), latent=512), 2100
+    storing = replace(wide, heads=Heads(1, 1, 576), window=1)
+    context, row = torch.randn(depth, storing.inputs), torch.randn(1, wide.inputs)
+    results = []
+    for backend in (NativeBackend(build, precision, threads) for threads in (1, 4)):
+        steps = steps_of(backend, wide, [depth + 1], [(depth,), (1,)], 0xFF, rotate=False)
+        backend.attention(storing)(context, next(steps)[1])
+        results.append(backend.attention(wide)(row, next(steps)[1]).view(128, 512))
+    queries, keys = row.view(129, 576)[:128], torch.cat([context[:, 576:], row[:, -576:]])
+    assert torch.equal(*results)
+    assert_agree(results[0], (queries @ keys.T / 24).softmax(1) @ keys[:, :512], precision)
+
+
+def test_the_twin_has_sinks_a_scale_and_values_within_its_keys():
+    attention = Attention(0, Heads(1, 1, 5), scale=0.2, sinks=torch.tensor([0.7]), latent=3)
+    rows = torch.randn(9, 10)
+    scores = 0.2 * rows[:, :5] @ rows[:, 5:].T + torch.full((9, 9), -torch.inf).triu(1)
+    weights = torch.cat([scores, torch.full((9, 1), 0.7)], dim=1).softmax(1)[:, :9]
+    actual = attend(TWIN, attention, [rows], [(4,), (5,)], rotate=False)
+    torch.testing.assert_close(actual, weights @ rows[:, 5:8])
+
+
+@each_build
+def test_a_step_that_does_not_fit_the_layer_is_refused(build):
+    backend, fitting = NativeBackend(build, torch.int8, 1), Attention(1, Heads(1, 1, 8))
+    ((_, step),) = steps_of(backend, fitting, [1], [(1,)], 0)
+    for change, message in (
+        ({"layer": 2}, "no layer 2"),
+        ({"heads": Heads(2, 2, 8)}, "no layer 1 of"),
+        ({"heads": Heads(1, 1, 10)}, "rotation is 8 wide"),
+        ({"latent": 9}, "latent of 9"),
+    ):
+        attention = replace(fitting, **change)
+        with pytest.raises(ValueError, match=message):
+            backend.attention(attention)(torch.zeros(1, attention.inputs), step)
 
 
 def test_the_twin_is_a_causal_softmax():
@@ -143,7 +222,7 @@ def test_attention_block_is_its_parts_in_turn(build, precision):
     output = backend.linear([torch.randn(size, 72)], torch.randn(size))
     norm = Norm(torch.rand(size) + 0.5, 0.1)
     start = torch.randn(51, size)
-    ((_, step),) = steps_of(backend, heads, [50, 1], [(50, 1)], 0xFF)
+    ((_, step),) = steps_of(backend, attention, [50, 1], [(50, 1)], 0xFF)
     normalized = torch.nn.functional.rms_norm(start, [size], norm.weight, norm.epsilon)
     expected = start + output(backend.attention(attention)(qkv(normalized), step))
     hidden = start.clone()

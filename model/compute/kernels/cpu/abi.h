@@ -20,14 +20,17 @@ struct Norm {
 struct Attention {
   int32_t layer, query_heads, kv_heads, head_dim;
   int32_t window;  // how many tokens a query sees, its own included
+  int32_t latent;  // if not 0, no values are given or stored: they are this much of each key
+  float scale;     // of the scores
   Norm query_norm, key_norm;
+  const float* sinks;  // [query_heads], or null
 };
 
 struct Step {
   const int32_t* positions;     // [tokens], consecutive within a sequence
   const int32_t* query_starts;  // [sequences + 1]
   const int32_t* block_tables;  // [sequences, table_width]
-  const float* rotation;        // [tokens, head_dim]: cosines, then sines
+  const float* rotation;        // [tokens, head_dim]: cosines, then sines; or null
   char* pool;
   int64_t block_stride, layer_stride;  // in bytes
   int32_t tokens, sequences, table_width;

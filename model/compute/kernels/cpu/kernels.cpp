@@ -54,11 +54,10 @@ EXPORT int64_t packed_bytes(const Linear* linear) {
   return bytes;
 }
 
-EXPORT int64_t kv_head_bytes(const Engine* engine, int head_dim) {
+EXPORT int64_t kv_head_bytes(const Engine* engine, int head_dim, bool latent) {
   int64_t bytes = 0;
   with_format(engine->precision, [&](auto format) {
-    using Block = Kv<KvElement<decltype(format)>>;
-    bytes = Block::bytes(Block::padded(head_dim));
+    bytes = Kv<KvElement<decltype(format)>>::bytes(Widths(head_dim, latent));
   });
   return bytes;
 }
@@ -92,8 +91,8 @@ EXPORT bool linear(Engine* engine, const Linear* linear, const float* x, int tok
 
 EXPORT bool attention(Engine* engine, const Attention* attention, const Step* step, const float* qkv, float* out) {
   return with_format(engine->precision, [&](auto format) {
-    PagedAttention<KvElement<decltype(format)>>(*attention, *step, engine->attention)
-        .run(engine->threads, qkv, out, [](int) {});
+    PagedAttention<KvElement<decltype(format)>>(engine->threads, *attention, *step, engine->attention)
+        .run(qkv, out, [](int) {});
   });
 }
 
@@ -107,8 +106,8 @@ EXPORT bool attention_block(Engine* engine, const Norm* norm, const Linear* qkv,
     float* attended = engine->attended.take<float>(tokens * inner.width);
     inputs.encode_all(engine->threads, hidden, *norm);
     project(engine->threads, *qkv, inputs, Write::REPLACE, projected);
-    PagedAttention<KvElement<Format>>(*attention, *step, engine->attention)
-        .run(engine->threads, projected, attended,
+    PagedAttention<KvElement<Format>>(engine->threads, *attention, *step, engine->attention)
+        .run(projected, attended,
              [&](int token) { inner.encode(token, attended + size_t(token) * inner.width); });
     project(engine->threads, *output, inner, Write::ADD, hidden);
   });

@@ -6,6 +6,9 @@
 //   values  [panel of dimensions][word of tokens][dimension]
 // Then come a scale for each key and one for each value. A slot that was never written may hold
 // anything, NaN included.
+//
+// A latent block has only keys, whose first dimensions are the values too. Those and the rest can
+// differ in size a thousandfold, so each part has one of the two scales.
 #pragma once
 
 #include <cmath>
@@ -21,23 +24,36 @@ constexpr float KEY_LENGTH = 32000;  // Euclidean, and of a query too
 constexpr float VALUE_PEAK = 2047, WEIGHT_PEAK = 4095;
 static_assert(double(VALUE_PEAK) * WEIGHT_PEAK * TILE <= INT32_MAX);
 
+constexpr int DEPTH = BLOCK;  // of one product: this many dimensions, or tokens
+
+// Of a head, in whole products.
+struct Widths {
+  int key, value;
+  bool latent;
+
+  Widths() = default;
+  Widths(int head_dim, int latent)
+      : key(round_up(head_dim, DEPTH)), value(latent ? round_up(latent, DEPTH) : key), latent(latent) {}
+
+  int stored() const { return latent ? key : key + value; }
+};
+
 template <class Element>
 struct Kv {
   static constexpr bool QUANTIZED = std::is_integral_v<Element>;
   static constexpr int PER_WORD = 4 / sizeof(Element);
-  static constexpr int DEPTH = BLOCK;  // of one product: this many dimensions, or tokens
   using Sums = std::conditional_t<QUANTIZED, Ints, Floats>;
 
   char* data;
-  int dim;  // padded
+  Widths widths;
 
-  static int padded(int head_dim) { return round_up(head_dim, DEPTH); }
-  static int64_t bytes(int dim) { return 2 * BLOCK * (dim * sizeof(Element) + sizeof(float)); }
+  static int64_t bytes(Widths widths) { return BLOCK * (widths.stored() * sizeof(Element) + 2 * sizeof(float)); }
 
-  Element* keys(int first_token = 0) const { return reinterpret_cast<Element*>(data) + first_token * dim; }
-  Element* values(int first_dim = 0) const { return keys(BLOCK) + first_dim * BLOCK; }
-  float* key_scales() const { return reinterpret_cast<float*>(values(dim)); }
-  float* value_scales() const { return key_scales() + BLOCK; }
+  Element* keys(int first_token = 0) const { return reinterpret_cast<Element*>(data) + first_token * widths.key; }
+  Element* values() const { return keys(BLOCK); }
+  float* key_scales() const { return reinterpret_cast<float*>(keys() + BLOCK * widths.stored()); }
+  float* value_scales() const { return key_scales() + (widths.latent ? 0 : BLOCK); }
+  float* rest_scales() const { return key_scales() + BLOCK; }  // of a latent key, past its values
 
   // Writes x in units such that `size` becomes `limit`, and returns the unit.
   static INLINE float encode(const float* x, int count, float size, float limit, Element* out) {
@@ -53,20 +69,37 @@ struct Kv {
     return encode(x, dim, std::sqrt(sum_of_squares(x, dim)), KEY_LENGTH, out);
   }
 
-  void write_key(int slot, const float* key, Element* spare) const {
-    key_scales()[slot] = encode_by_length(key, dim, spare);
-    Element* column = keys(slot / PANEL * PANEL) + slot % PANEL * PER_WORD;
-    for (int d = 0; d < dim; d += PER_WORD) std::memcpy(column + d * PANEL, spare + d, 4);
-  }
-
-  void write_value(int slot, const float* value, Element* spare) const {
-    Floats peak{};
-    for (int d = 0; d < dim; d += LANES) peak = max(peak, abs(load(value + d)));
-    value_scales()[slot] = encode(value, dim, max_of(peak), VALUE_PEAK, spare);
-    for (int d = 0; d < dim; d += PANEL) {
-      Element* row = values(d) + slot / PER_WORD * PER_WORD * PANEL + slot % PER_WORD;
+  void write(int slot, const float* key, const float* value, Element* spare) const {
+    key_scales()[slot] = encode_by_length(key, widths.key, spare);
+    place_key(slot, spare);
+    value_scales()[slot] = encode(value, widths.value, peak_of(value, widths.value), VALUE_PEAK, spare);
+    for (int d = 0; d < widths.value; d += PANEL) {
+      Element* row = value_word(values(), slot - slot % PER_WORD, d) + slot % PER_WORD;
       for (int i = 0; i < PANEL; i++) row[i * PER_WORD] = spare[d + i];
     }
+  }
+
+  void write_latent(int slot, const float* key, Element* spare) const {
+    const int both = widths.value;  // dimensions that must keep to a key's bound and to a value's
+    const float size = std::max(std::sqrt(sum_of_squares(key, both)) / KEY_LENGTH, peak_of(key, both) / VALUE_PEAK);
+    key_scales()[slot] = encode(key, both, size, 1, spare);
+    rest_scales()[slot] = encode_by_length(key + both, widths.key - both, spare + both);
+    place_key(slot, spare);
+  }
+
+  // Copies a latent block's values to `out`, laid out as values are.
+  void unfold(Element* out) const {
+    for (int token = 0; token < BLOCK; token += LANES)
+      for (int d = 0; d < widths.value; d += PER_WORD) {
+        Bits words = load<Bits>(key_word(token, d));
+        if constexpr (QUANTIZED) {  // Each two words, of two dimensions, become two of two tokens.
+          const Bits other = Bits(partners<1>(Floats(words)));
+          words = lane_numbers() & 1 ? other >> 16 | (words & 0xffff0000) : (words & 0xffff) | other << 16;
+        }
+        const char* squares = reinterpret_cast<const char*>(&words);
+        Element* column = value_word(out, token, d);
+        UNROLL for (int i = 0; i < LANES; i += PER_WORD) std::memcpy(column + i * PANEL, squares + 4 * i, 4 * PER_WORD);
+      }
   }
 
   // sums += left[Rows][depth] x panel[depth][PANEL]
@@ -84,5 +117,23 @@ struct Kv {
         }
       }
     }
+  }
+
+ private:
+  Element* key_word(int token, int d) const { return keys(token - token % PANEL) + d * PANEL + token % PANEL * PER_WORD; }
+
+  static Element* value_word(Element* values, int token, int d) {
+    return values + (d - d % PANEL) * BLOCK + token * PANEL + d % PANEL * PER_WORD;
+  }
+
+  static float peak_of(const float* x, int count) {
+    Floats peak{};
+    for (int d = 0; d < count; d += LANES) peak = max(peak, abs(load(x + d)));
+    return max_of(peak);
+  }
+
+  void place_key(int slot, const Element* key) const {
+    Element* column = key_word(slot, 0);
+    for (int d = 0, end = widths.key; d < end; d += PER_WORD) std::memcpy(column + d * PANEL, key + d, 4);
   }
 };

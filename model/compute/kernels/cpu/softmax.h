@@ -44,6 +44,7 @@ struct Partial {
 
 struct Query {
   float scale;
+  float rest;      // what multiplies `scale` past a latent key's values
   int first, end;  // the positions that it sees
 };
 
@@ -52,6 +53,7 @@ template <class Element>
 struct Tile {
   int start, length;  // the first position, which begins a block, and how many are in place
   Kv<Element> blocks[TILE_BLOCKS];
+  const Element* values[TILE_BLOCKS];
 };
 
 template <class Element, int Rows>
@@ -60,14 +62,22 @@ class TileAttention {
 
  public:
   // How often one `run` calls on its lookahead.
-  static int fetches(const Tile<Element>& tile, int dim) { return 2 * ceil_div(tile.length, BLOCK) * dim / PANEL; }
+  static int fetches(const Tile<Element>& tile, Widths widths) {
+    return ceil_div(tile.length, BLOCK) * (widths.key + widths.value) / PANEL;
+  }
 
-  TileAttention(const Tile<Element>& tile, int dim, Lookahead<TILE_BLOCKS>& ahead)
-      : tile_(tile), ahead_(ahead), dim_(dim), blocks_(ceil_div(tile.length, BLOCK)), width_(blocks_ * BLOCK) {}
+  TileAttention(const Tile<Element>& tile, Widths widths, Lookahead<TILE_BLOCKS>& ahead)
+      : tile_(tile),
+        ahead_(ahead),
+        key_dim_(widths.key),
+        dim_(widths.value),
+        blocks_(ceil_div(tile.length, BLOCK)),
+        width_(blocks_ * BLOCK) {}
 
-  // `vectors` is [Rows][dim], and `partials` holds Rows of them end to end.
+  // `vectors` is [Rows][key width], and `partials` holds Rows of them end to end.
   void run(const Query* queries, const Element* vectors, float* partials) {
-    score(vectors);
+    score(queries, vectors, 0, dim_);
+    if (dim_ < key_dim_) score(queries, vectors, dim_, key_dim_);
     for (int b = 0; b < blocks_; b++) std::memcpy(value_scales_ + b * BLOCK, tile_.blocks[b].value_scales(), 4 * BLOCK);
     std::fill(value_scales_ + tile_.length, value_scales_ + width_, 0.f);
     for (int r = 0; r < Rows; r++) weigh(r, queries[r], Partial{partials + r * (Partial::HEADER + dim_)});
@@ -75,19 +85,24 @@ class TileAttention {
   }
 
  private:
-  __attribute__((noinline)) void score(const Element* vectors) {
-    const int dim = dim_;
+  // Over the dimensions that share a scale: all, or one part of a latent key.
+  __attribute__((noinline)) void score(const Query* queries, const Element* vectors, int from, int to) {
+    const int stride = key_dim_;
     for (int token = 0; token < width_; token += PANEL) {
       const Block block = tile_.blocks[token / BLOCK];
       const int slot = token % BLOCK;
       typename Block::Sums sums[Rows][2] = {};
-      for (int d = 0; d < dim; d += Block::DEPTH) {
+      for (int d = from; d < to; d += DEPTH) {
         ahead_.fetch();
-        Block::multiply(sums, vectors + d, dim, block.keys(slot) + d * PANEL);
+        Block::multiply(sums, vectors + d, stride, block.keys(slot) + d * PANEL);
       }
+      const float* scales = (from ? block.rest_scales() : block.key_scales()) + slot;
       UNROLL for (int r = 0; r < Rows; r++)
-        UNROLL for (int v = 0; v < 2; v++)
-          store(scores_[r] + token + v * LANES, to_floats(sums[r][v]) * load(block.key_scales() + slot + v * LANES));
+        UNROLL for (int v = 0; v < 2; v++) {
+          float* scores = scores_[r] + token + v * LANES;
+          const Floats part = to_floats(sums[r][v]) * load(scales + v * LANES);
+          store(scores, from ? fma(part, splat(queries[r].rest), load(scores)) : part);
+        }
     }
   }
 
@@ -120,7 +135,7 @@ class TileAttention {
         // An unused slot has no weight, but a float there must not even be multiplied by zero.
         const int depth = Block::QUANTIZED ? BLOCK : std::min(BLOCK, tile_.length - b * BLOCK);
         ahead_.fetch();
-        Block::multiply(sums, weights_[0] + b * BLOCK, TILE, tile_.blocks[b].values(d), depth);
+        Block::multiply(sums, weights_[0] + b * BLOCK, TILE, tile_.values[b] + d * BLOCK, depth);
       }
       UNROLL for (int r = 0; r < Rows; r++)
         UNROLL for (int v = 0; v < 2; v++) {
@@ -132,7 +147,7 @@ class TileAttention {
 
   const Tile<Element>& tile_;
   Lookahead<TILE_BLOCKS>& ahead_;
-  const int dim_, blocks_, width_;
+  const int key_dim_, dim_, blocks_, width_;  // `dim_` is of a value
   alignas(64) float scores_[Rows][TILE], value_scales_[TILE];
   alignas(64) Element weights_[Rows][TILE];
   float weight_scales_[Rows];

@@ -31,15 +31,23 @@ class Threads {
     for (std::thread& helper : helpers_) helper.join();
   }
 
+  int count() const { return runs_.size(); }
+
   // Calls body(0) to body(pieces - 1), which must not throw, and returns when all have returned.
   template <class Body>
   void run(int pieces, const Body& body) {
+    run_by_thread(pieces, [&](int piece, int) { body(piece); });
+  }
+
+  // The same with body(piece, thread), for working memory that each thread has to itself.
+  template <class Body>
+  void run_by_thread(int pieces, const Body& body) {
     const int64_t threads = runs_.size();
     for (int i = 0; i < threads; i++) {
       runs_[i].next.store(pieces * int64_t(i) / threads, std::memory_order_relaxed);
       runs_[i].end = pieces * int64_t(i + 1) / threads;
     }
-    Job job{&body, [](const void* erased, int piece) { (*static_cast<const Body*>(erased))(piece); }};
+    Job job{&body, [](const void* erased, int piece, int self) { (*static_cast<const Body*>(erased))(piece, self); }};
     if (pieces <= 1) return work(job, 0);
     job_ = &job;
     announce();
@@ -54,7 +62,7 @@ class Threads {
 
   struct Job {
     const void* body;
-    void (*call)(const void* body, int piece);
+    void (*call)(const void* body, int piece, int self);
   };
 
   struct alignas(64) Run {
@@ -77,7 +85,7 @@ class Threads {
     FlushSubnormals flush;
     for (size_t i = 0; i < runs_.size(); i++) {
       Run& run = runs_[(self + i) % runs_.size()];
-      for (int piece; run.next < run.end && (piece = run.next++) < run.end;) job.call(job.body, piece);
+      for (int piece; run.next < run.end && (piece = run.next++) < run.end;) job.call(job.body, piece, self);
     }
   }
 
