@@ -17,7 +17,8 @@ from model.compute.kernels import library
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "model/compute/kernels/cpu"
-KERNEL_TESTS = [f"tests/model/compute/test_{name}_kernels.py" for name in ("linear", "attention")]
+KINDS = ("linear", "attention", "expert", "compact")
+KERNEL_TESTS = [f"tests/model/compute/test_{kind}_kernels.py" for kind in KINDS]
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1", "-O1"]
 
 

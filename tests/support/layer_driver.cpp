@@ -31,7 +31,7 @@ Linear input_linear(Engine* engine, int outputs, int inputs) {
   Linear layer{nullptr, nullptr, outputs, inputs, engine->precision};
   layer.weights = allocate<char>(packed_bytes(&layer));
   const int size = engine->precision >= Precision::BFLOAT16 ? 2 : 4;
-  write_rows(engine, &layer, input<char>(size_t(outputs) * inputs * size), 0, outputs);
+  write_rows(engine, &layer, input<char>(size_t(outputs) * inputs * size), inputs * size, 0, outputs);
   layer.bias = input<float>(outputs);
   return layer;
 }

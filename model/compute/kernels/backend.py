@@ -8,13 +8,14 @@ fuse; each ends where tensor-parallel ranks would sum.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from model.architecture import Heads
 from model.compute.kernels import int4
+from model.compute.kernels.compact import Compact, Encoding
 from model.compute.network import Batch
 
 BLOCK_SIZE = 32  # tokens in a KV block
@@ -31,6 +32,27 @@ class Matrix(Protocol):
     def __getitem__(self, rows: slice, /) -> Tensor: ...
 
 
+class CompactMatrix(Matrix, Protocol):
+    """One that may be published in FP8 or FP4, as a `StoredTensor` may."""
+
+    @property
+    def encoding(self) -> Encoding | None: ...
+
+    @property
+    def group(self) -> int: ...
+
+    def compact(self, rows: slice, /) -> Compact: ...
+
+
+def kept_encoding(matrices: Sequence[Matrix], precision: torch.dtype) -> Encoding | None:
+    """That in which they are all published, if they are to be held in it.
+
+    FP4 always is. FP8 gives way to int8 or int4, which are no larger and much faster.
+    """
+    encoding, *others = {getattr(matrix, "encoding", None) for matrix in matrices}
+    return None if others or (encoding == "fp8" and precision in QUANTIZED) else encoding
+
+
 def vocabulary_precision(precision: torch.dtype) -> torch.dtype:
     """Errors in an embedding or the output head go straight into the logits, so they keep int8."""
     return torch.int8 if precision == int4.DTYPE else precision
@@ -38,12 +60,22 @@ def vocabulary_precision(precision: torch.dtype) -> torch.dtype:
 
 def row_slices(matrices: Sequence[Matrix]) -> Iterator[tuple[int, Tensor]]:
     """The matrices stacked, in slices of modest size, each with the index of its first row."""
+    return ((first, matrix[rows]) for first, matrix, rows in _spans(matrices))
+
+
+def compact_slices(matrices: Sequence[Matrix]) -> Iterator[tuple[int, Compact]]:
+    """The same as codes and scales, for matrices that have a `kept_encoding`."""
+    for first, matrix, rows in _spans(matrices):
+        yield first, cast(CompactMatrix, matrix).compact(rows)
+
+
+def _spans(matrices: Sequence[Matrix]) -> Iterator[tuple[int, Matrix, slice]]:
     offset = 0
     for matrix in matrices:
         outputs, inputs = matrix.shape
         step = max(1, _SLICE_ELEMENTS // inputs)
         for start in range(0, outputs, step):
-            yield offset + start, matrix[start : min(start + step, outputs)]
+            yield offset + start, matrix, slice(start, min(start + step, outputs))
         offset += outputs
 
 

@@ -10,6 +10,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from model.compute.kernels.int8 import TINIEST_SCALE
+
 Encoding = Literal["fp8", "fp4"]
 
 FP4_GROUP = 32
@@ -36,6 +38,16 @@ class Compact:
         else:
             values = self.codes.view(torch.float8_e4m3fn).float()
         return values.mul_(scales.repeat_interleave(self.group, -1)[..., : values.shape[-1]])
+
+
+def round_for_fp4(x: Tensor) -> Tensor:
+    """Activations as they meet FP4 weights under quantization: int8, with a scale for every 32.
+
+    The weights are kept as they are, so neither side is rotated as in int8.py.
+    """
+    groups = torch.unflatten(x, 1, (-1, FP4_GROUP))
+    scales = (groups.abs().amax(2, keepdim=True) / 127).clamp(min=TINIEST_SCALE)
+    return ((groups * scales.reciprocal()).round() * scales).flatten(1)
 
 
 def scale_values(scales: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from model.compute.kernels import int4
 
 INSTRUCTION_SETS = {"avx2": "AVX2", "avx512": "AVX-512", "vnni": "AVX-512 VNNI", "neon": "NEON"}
 PRECISIONS = (int4.DTYPE, torch.int8, torch.float32, torch.bfloat16, torch.float16)
+FORMATS = (*PRECISIONS, "fp8", "fp4", "fp4 by int8")  # of a layer
 
 _X86, _ARM = ("avx2", "avx512", "vnni"), ("neon",)  # slowest first
 _FAMILIES = {"x86_64": _X86, "amd64": _X86, "aarch64": _ARM, "arm64": _ARM}
@@ -29,6 +30,18 @@ class Linear(Structure):
         ("inputs", c_int32),
         ("precision", c_int32),
     )
+
+
+class Activation(Structure):
+    _fields_ = (("limit", c_float), ("alpha", c_float), ("offset", c_float))
+
+
+class Expert(Structure):
+    _fields_ = (("gate", Linear), ("up", Linear), ("down", Linear))
+
+
+class Mixture(Structure):
+    _fields_ = (("experts", POINTER(Expert)), ("count", c_int32), ("activation", Activation))
 
 
 class Norm(Structure):
@@ -101,15 +114,16 @@ def load(name: str) -> ctypes.CDLL:
 
 def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
     engine = data = c_void_p
-    linear, norm, attention, step = map(POINTER, (Linear, Norm, Attention, Step))
+    linear, mixture, norm, attention, step = map(POINTER, (Linear, Mixture, Norm, Attention, Step))
     for function, result, arguments in (
         (library.engine_open, engine, (c_int32, c_int32)),
         (library.engine_close, None, (engine,)),
         (library.packed_bytes, c_int64, (linear,)),
         (library.kv_head_bytes, c_int64, (engine, c_int32, c_bool)),
-        (library.write_rows, c_bool, (engine, linear, data, c_int32, c_int32)),
+        (library.write_rows, c_bool, (engine, linear, data, c_int64, c_int32, c_int32)),
         (library.read_rows, c_bool, (engine, linear, data, c_int32, data)),
         (library.linear, c_bool, (engine, linear, data, c_int32, data)),
+        (library.experts, c_bool, (engine, mixture, data, data, data, c_int32, c_int32, data)),
         (library.attention, c_bool, (engine, attention, step, data, data)),
         (library.attention_block, c_bool, (engine, norm, linear, attention, linear, step, data)),
         (library.mlp_block, c_bool, (engine, norm, linear, linear, linear, c_int32, data)),

@@ -1,13 +1,8 @@
-"""The backend over the C++ kernels.
+"""The backend over the C++ kernels."""
 
-The kernels trust their arguments, so every shape and index is checked here. They are given bare
-addresses, so each record keeps hold of the tensors that it points into.
-"""
-
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,7 +12,6 @@ from model.architecture import Heads
 from model.compute.kernels import library
 from model.compute.kernels.backend import (
     BLOCK_SIZE,
-    QUANTIZED,
     Activation,
     Attention,
     Expert,
@@ -25,86 +19,19 @@ from model.compute.kernels.backend import (
     Mixture,
     Norm,
     Step,
-    row_slices,
     vocabulary_precision,
 )
-from model.compute.kernels.reference import LoopedMixture
+from model.compute.kernels.engine import Engine, Store, address_of, check_range
+from model.compute.kernels.native_layers import (
+    NativeLinear,
+    NativeMixture,
+    check_mlp,
+    choose_format,
+)
+from model.compute.kernels.reference import add_mlp
 from model.compute.pages import Arena, reserve
 
 _NO_WINDOW = 2**31 - 1
-
-
-class Store(Protocol):
-    """Where packed weights live."""
-
-    def packed(self, name: str, size: int, pack: Callable[[Tensor], None]) -> Tensor:
-        """The `size` bytes that `pack` makes out of zeros, now or in an earlier run."""
-
-
-class Engine:
-    """One library's thread pool and working memory, for one precision."""
-
-    def __init__(
-        self, instruction_set: str, precision: torch.dtype, threads: int, store: Store
-    ) -> None:
-        self.kernels = library.load(instruction_set)
-        self.store = store
-        self.unnamed = Arena()  # for weights that a later run couldn't tell from others
-        self._staging = torch.empty(0, dtype=torch.uint8)
-        self.handle = self.kernels.engine_open(library.PRECISIONS.index(precision), max(1, threads))
-        weakref.finalize(self, self.kernels.engine_close, self.handle).atexit = False
-
-    def staged(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        """A converted copy, good until the next. A fresh one each time would fragment the heap."""
-        size = rows.numel() * dtype.itemsize
-        if size > len(self._staging):
-            self._staging = reserve(size)
-        return self._staging[:size].view(dtype).view(rows.shape).copy_(rows)
-
-    def run(self, kernel: str, *arguments: object) -> None:
-        if not getattr(self.kernels, kernel)(self.handle, *arguments):
-            raise MemoryError(f"no working memory for the {kernel} kernel")
-
-
-class NativeLinear:
-    def __init__(
-        self, engine: Engine, matrices: Sequence[Matrix], bias: Tensor | None, dtype: torch.dtype
-    ) -> None:
-        self.outputs = sum(matrix.shape[0] for matrix in matrices)
-        self.inputs = matrices[0].shape[1]
-        self._engine = engine
-        self._bias = bias
-        bias_address = None if bias is None else _address(bias, self.outputs)
-        precision = library.PRECISIONS.index(dtype)
-        self.record = library.Linear(None, bias_address, self.outputs, self.inputs, precision)
-        source = torch.float32 if dtype in QUANTIZED else dtype
-
-        def pack(buffer: Tensor) -> None:
-            self.record.weights = buffer.data_ptr()
-            for first, stored in row_slices(matrices):
-                rows = engine.staged(stored, source)
-                address = _address(rows, len(rows), self.inputs, dtype=source)
-                engine.run("write_rows", self.record, address, first, len(rows))
-
-        names = [getattr(matrix, "name", None) or "" for matrix in matrices]
-        store = engine.store if all(names) else engine.unnamed
-        size = engine.kernels.packed_bytes(self.record)
-        self._packed = store.packed(" ".join([str(dtype), *names]), size, pack)
-        self.record.weights = self._packed.data_ptr()
-
-    def __call__(self, x: Tensor) -> Tensor:
-        x = x.contiguous()
-        out = torch.empty(len(x), self.outputs)
-        address = _address(x, len(x), self.inputs)
-        self._engine.run("linear", self.record, address, len(x), out.data_ptr())
-        return out
-
-    def rows(self, indices: Tensor) -> Tensor:
-        _check_range("row", indices, self.outputs)
-        out = torch.empty(len(indices), self.inputs)
-        address = _address(indices, len(indices), dtype=torch.int32)
-        self._engine.run("read_rows", self.record, address, len(indices), out.data_ptr())
-        return out
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,13 +53,14 @@ class NativeBackend:
         self._engine = Engine(instruction_set, precision, threads, store or Arena())
 
     def linear(self, matrices: Sequence[Matrix], bias: Tensor | None = None) -> NativeLinear:
-        return NativeLinear(self._engine, matrices, bias, self.precision)
+        return NativeLinear(self._engine, matrices, bias, choose_format(matrices, self.precision))
 
     def vocabulary(self, matrix: Matrix) -> NativeLinear:
-        return NativeLinear(self._engine, [matrix], None, vocabulary_precision(self.precision))
+        format = choose_format([matrix], vocabulary_precision(self.precision))
+        return NativeLinear(self._engine, [matrix], None, format)
 
     def experts(self, experts: Sequence[Expert], activation: Activation) -> Mixture:
-        return LoopedMixture(self.linear, experts, activation)
+        return NativeMixture(self._engine, experts, activation, self.precision)
 
     def reserve(self, size: int) -> Tensor:
         return reserve(size)
@@ -145,14 +73,14 @@ class NativeBackend:
     def prepare(self, step: Step) -> NativeStep:
         batch, rotation, tokens = step.batch, step.rotation, len(step.batch.positions)
         sequences, width = batch.block_tables.shape
-        _check_range("block", batch.block_tables, len(step.pool))
-        _check_range("position", batch.positions, width * BLOCK_SIZE)
+        check_range("block", batch.block_tables, len(step.pool))
+        check_range("position", batch.positions, width * BLOCK_SIZE)
         _check_consecutive(batch.positions, batch.query_starts)
         record = library.Step(
-            _address(batch.positions, tokens, dtype=torch.int32),
-            _address(batch.query_starts, sequences + 1, dtype=torch.int32),
-            _address(batch.block_tables, sequences, width, dtype=torch.int32),
-            None if rotation is None else _address(rotation, tokens, rotation.shape[1]),
+            address_of(batch.positions, tokens, dtype=torch.int32),
+            address_of(batch.query_starts, sequences + 1, dtype=torch.int32),
+            address_of(batch.block_tables, sequences, width, dtype=torch.int32),
+            None if rotation is None else address_of(rotation, tokens, rotation.shape[1]),
             step.pool.data_ptr(),
             *step.pool.stride()[:2],
             *(tokens, sequences, width),
@@ -166,7 +94,7 @@ class NativeBackend:
             check(step)
             qkv, tokens = qkv.contiguous(), step.record.tokens
             out = torch.empty(tokens, attention.outputs)
-            address = _address(qkv, tokens, attention.inputs)
+            address = address_of(qkv, tokens, attention.inputs)
             self._engine.run("attention", record, step.record, address, out.data_ptr())
             return out
 
@@ -177,12 +105,12 @@ class NativeBackend:
     ) -> Callable[[Tensor, NativeStep], None]:
         normalize, attend = _norm_record(norm, qkv.inputs), _attention_record(attention)
         check = self._step_check(attention)
-        _check_layer(qkv, attention.inputs, qkv.inputs)
-        _check_layer(output, qkv.inputs, attention.outputs)
+        qkv.check_shape(attention.inputs, qkv.inputs)
+        output.check_shape(qkv.inputs, attention.outputs)
 
         def block(hidden: Tensor, step: NativeStep) -> None:
             check(step)
-            address = _address(hidden, step.record.tokens, qkv.inputs)
+            address = address_of(hidden, step.record.tokens, qkv.inputs)
             self._engine.run(
                 "attention_block",
                 normalize,
@@ -198,11 +126,14 @@ class NativeBackend:
     def mlp_block(
         self, norm: Norm, gate: NativeLinear, up: NativeLinear, down: NativeLinear
     ) -> Callable[[Tensor], None]:
+        check_mlp(gate, up, down, gate.inputs, gate.outputs)
+        if gate.format != up.format:  # The kernel encodes their inputs once.
+            return partial(add_mlp, norm, gate, up, down)
         normalize = _norm_record(norm, gate.inputs)
 
         def block(hidden: Tensor) -> None:
             tokens = hidden.shape[0]
-            address = _address(hidden, tokens, gate.inputs)
+            address = address_of(hidden, tokens, gate.inputs)
             self._engine.run(
                 "mlp_block", normalize, gate.record, up.record, down.record, tokens, address
             )
@@ -222,17 +153,10 @@ class NativeBackend:
         return check
 
 
-def _check_layer(layer: NativeLinear, outputs: int, inputs: int) -> None:
-    if (layer.outputs, layer.inputs) != (outputs, inputs):
-        raise ValueError(
-            f"expected a layer {[outputs, inputs]}, got {[layer.outputs, layer.inputs]}"
-        )
-
-
 def _norm_record(norm: Norm | None, size: int) -> library.Norm:
     if norm is None:
         return library.Norm()
-    record = library.Norm(_address(norm.weight, size), norm.epsilon)
+    record = library.Norm(address_of(norm.weight, size), norm.epsilon)
     record.source = norm
     return record
 
@@ -249,24 +173,10 @@ def _attention_record(attention: Attention) -> library.Attention:
         scale,
         _norm_record(attention.query_norm, heads.dim),
         _norm_record(attention.key_norm, heads.dim),
-        None if sinks is None else _address(sinks, heads.queries),
+        None if sinks is None else address_of(sinks, heads.queries),
     )
     record.source = attention
     return record
-
-
-def _address(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> int:
-    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_contiguous():
-        raise ValueError(
-            f"expected contiguous {dtype} {list(shape)}, got {tensor.dtype} {list(tensor.shape)}"
-        )
-    return tensor.data_ptr()
-
-
-def _check_range(noun: str, indices: Tensor, end: int) -> None:
-    values = indices.numpy()
-    if len(outside := values[(values < 0) | (values >= end)]):
-        raise IndexError(f"{noun} {outside[0]} is not among the {end} that there are")
 
 
 def _check_consecutive(positions: Tensor, query_starts: Tensor) -> None:

@@ -26,9 +26,12 @@ from model.compute.kernels.backend import (
     Mixture,
     Norm,
     Step,
+    compact_slices,
+    kept_encoding,
     row_slices,
     vocabulary_precision,
 )
+from model.compute.kernels.compact import round_for_fp4
 
 _ROWS_AT_ONCE = 512  # of weights widened to float32, which then stay in the CPU's cache
 
@@ -77,6 +80,28 @@ class QuantizedLinear:
         return int8.rotate(rotated).flatten(1)[:, : self._inputs].contiguous()
 
 
+class CompactLinear:
+    """FP8 or FP4, as published."""
+
+    def __init__(self, matrices: Sequence[Matrix], bias: Tensor | None, dtype: torch.dtype) -> None:
+        self._slices = list(compact_slices(matrices))
+        self._inputs = matrices[0].shape[1]
+        self._quantized = dtype in QUANTIZED
+        self._bias = bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = round_for_fp4(x) if self._quantized else x
+        y = torch.cat([x @ part.dequantize().T for _, part in self._slices], dim=1)
+        return y if self._bias is None else y + self._bias
+
+    def rows(self, indices: Tensor) -> Tensor:
+        out = torch.empty(len(indices), self._inputs)
+        for first, part in self._slices:
+            here = (indices >= first) & (indices < first + len(part.codes))
+            out[here] = part[indices[here] - first].dequantize()
+        return out
+
+
 class LoopedMixture:
     """One expert at a time, on any backend's linear layers."""
 
@@ -115,6 +140,8 @@ class ReferenceBackend:
         return torch.device("cpu")
 
     def linear(self, matrices: Sequence[Matrix], bias: Tensor | None = None) -> Linear:
+        if kept_encoding(matrices, self.precision):
+            return CompactLinear(matrices, bias, self.precision)
         if self.precision in QUANTIZED:
             return QuantizedLinear(matrices, bias, self.precision)
         return FloatLinear(matrices, bias, self.precision)
@@ -150,11 +177,7 @@ class ReferenceBackend:
     def mlp_block(
         self, norm: Norm, gate: Linear, up: Linear, down: Linear
     ) -> Callable[[Tensor], None]:
-        def block(hidden: Tensor) -> None:
-            x = rms_norm(hidden, norm)
-            hidden += down(functional.silu(gate(x)) * up(x))
-
-        return block
+        return partial(add_mlp, norm, gate, up, down)
 
     @property
     def _kv_dtype(self) -> torch.dtype:
@@ -165,6 +188,11 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
+
+
+def add_mlp(norm: Norm, gate: Linear, up: Linear, down: Linear, hidden: Tensor) -> None:
+    x = rms_norm(hidden, norm)
+    hidden += down(functional.silu(gate(x)) * up(x))
 
 
 def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:

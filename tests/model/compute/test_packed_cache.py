@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from model.compute.kernels import library, packed_cache
-from model.compute.kernels.native import Engine
+from model.compute.kernels.engine import Engine
 from model.compute.loading import load_network
 from tests.support.backends import NATIVE
 from tests.support.batches import make_batch

@@ -3,13 +3,30 @@
 
 #include <cstdint>
 
-enum class Precision : int32_t { INT4, INT8, FLOAT32, BFLOAT16, FLOAT16 };
+// The last three are only ever a layer's, never an engine's.
+enum class Precision : int32_t { INT4, INT8, FLOAT32, BFLOAT16, FLOAT16, FP8, FP4, FP4_BY_INT8 };
 
 struct Linear {
   void* weights;      // packed; see linear.h
   const float* bias;  // or null
   int32_t outputs, inputs;
   Precision precision;
+};
+
+// (up + offset) * gate * sigmoid(alpha * gate), once gate and |up| are capped at `limit`.
+struct Activation {
+  float limit, alpha, offset;
+};
+
+// In a mixture, every gate and up has one shape and precision, and every down another.
+struct Expert {
+  Linear gate, up, down;
+};
+
+struct Mixture {
+  const Expert* experts;
+  int32_t count;
+  Activation activation;
 };
 
 struct Norm {

@@ -3,11 +3,12 @@
 // A format has:
 //   Weights     one group of a panel: 64 inputs of PANEL outputs, an output to a lane
 //   Input       one group of one token
-//   Source      the type of the weights that `pack` takes
+//   Source      one group of one output, as `pack` takes it
 //   ROWS        how many tokens `accumulate` can keep in registers
 //   pack, unpack, encode and accumulate
 #pragma once
 
+#include <array>
 #include <cmath>
 
 #include "vector.h"
@@ -54,26 +55,39 @@ struct Float32Row {
   Floats floats(int vector) const { return load(at + vector * LANES); }
 };
 
-// Weights as the checkpoint has them, and float32 arithmetic.
 template <class Row>
-struct Unquantized {
-  using Source = typename Row::Element;
-  static constexpr int ROWS = 6;
+struct FloatWeights {
+  using Source = std::array<typename Row::Element, GROUP>;
+  static constexpr int STEP = 1;
 
-  struct Weights {
-    Row rows[GROUP];
-  };
+  Row rows[GROUP];
+
+  INLINE Floats floats(int step, int, int vector) const { return rows[step].floats(vector); }
+
+  void set(int column, const Source& source) {
+    for (int i = 0; i < GROUP; i++) rows[i][column] = source[i];
+  }
+};
+
+// Weights as the checkpoint has them, and float32 arithmetic. A kind of weights has:
+//   STEP      how many inputs of an output share a 32-bit lane
+//   floats    for a vector's outputs, the weights of one input: its step, and its place in that
+//   set       puts one output's group in place
+template <class Kind>
+struct Unquantized {
+  using Weights = Kind;
+  using Source = typename Kind::Source;
+  static constexpr int ROWS = 6, STEP = Kind::STEP;
+
   struct Input {
     float values[GROUP];
   };
 
-  static void pack(const Source (&source)[GROUP], Weights& weights, int column) {
-    for (int i = 0; i < GROUP; i++) weights.rows[i][column] = source[i];
-  }
+  static void pack(const Source& source, Weights& weights, int column) { weights.set(column, source); }
 
   static Group unpack(const Weights& weights, int column) {
     float values[GROUP];
-    for (int i = 0; i < GROUP; i++) values[i] = weights.rows[i].floats(column / LANES)[column % LANES];
+    for (int i = 0; i < GROUP; i++) values[i] = weights.floats(i / STEP, i % STEP, column / LANES)[column % LANES];
     return load<Group>(values);
   }
 
@@ -81,11 +95,12 @@ struct Unquantized {
 
   template <int Rows>
   static INLINE void accumulate(Floats (&totals)[Rows][2], const Weights& weights, const Input* inputs) {
-    for (int i = 0; i < GROUP; i++) {
-      const Floats row[2] = {weights.rows[i].floats(0), weights.rows[i].floats(1)};
-      UNROLL for (int r = 0; r < Rows; r++)
-        UNROLL for (int v = 0; v < 2; v++)
-          totals[r][v] = fma(splat(inputs[r].values[i]), row[v], totals[r][v]);
-    }
+    for (int step = 0; step < GROUP / STEP; step++)
+      UNROLL for (int i = 0; i < STEP; i++) {
+        const Floats row[2] = {weights.floats(step, i, 0), weights.floats(step, i, 1)};
+        UNROLL for (int r = 0; r < Rows; r++)
+          UNROLL for (int v = 0; v < 2; v++)
+            totals[r][v] = fma(splat(inputs[r].values[step * STEP + i]), row[v], totals[r][v]);
+      }
   }
 };

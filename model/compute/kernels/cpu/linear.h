@@ -1,4 +1,4 @@
-// Linear layers in any format, and the steps fused around them.
+// Products with a linear layer's weights, in any format.
 //
 // Weights are records in the order [panel][group], dealt out in turn to four streams for the sake of
 // lookahead.h. Inputs lie as [tile of tokens][group][token]. So a product reads both front to back.
@@ -12,7 +12,8 @@
 #include "scratch.h"
 #include "threads.h"
 
-constexpr int PIECE_TOKENS = 48;  // whole tiles in any format
+constexpr int TILE_TOKENS = 12;  // whole tiles in any format
+constexpr int PIECE_TOKENS = 4 * TILE_TOKENS;
 constexpr int STREAMS = 4;
 
 template <class Format>
@@ -39,10 +40,11 @@ class Packed {
     return ahead;
   }
 
-  void write_row(int output, const typename Format::Source* row) const {
+  // `row` is the format's `Source` for each group, though the last may be cut short.
+  void write_row(int output, const char* row, size_t bytes) const {
     for (int g = 0; g < groups_; g++) {
-      typename Format::Source group[GROUP] = {};
-      std::copy_n(row + g * GROUP, std::min(GROUP, inputs_ - g * GROUP), group);
+      typename Format::Source group{};
+      std::memcpy(&group, row + g * sizeof group, std::min(sizeof group, bytes - g * sizeof group));
       Format::pack(group, (*this)[index(output, g)], output % PANEL);
     }
   }
@@ -60,46 +62,81 @@ class Packed {
   int64_t stream_length_;
 };
 
-template <class Format>
+// What one thread computes at a time: whole panels within one group of outputs, for some tokens.
+struct Piece {
+  int first_output, outputs, first_token, tokens;
+};
+
+class Inputs;
+
+// A format that is known only at run time, since the layers of one call may differ in theirs.
+struct AnyFormat {
+  int rows, input_size;
+  void (*encode_group)(const Group& group, void* input);
+  void (*encode_row)(const Inputs& inputs, int token, const float* row, const Norm& norm);
+  void (*multiply)(const Linear& linear, const Inputs& inputs, Piece piece, Group* out);
+};
+
 class Inputs {
  public:
-  using Input = typename Format::Input;
-  static constexpr int ROWS = Format::ROWS;
+  const AnyFormat& format;
   const int tokens, width, groups;
 
-  Inputs(Scratch& scratch, int tokens, int width)
-      : tokens(tokens),
+  Inputs(const AnyFormat& format, Scratch& scratch, int tokens, int width)
+      : format(format),
+        tokens(tokens),
         width(width),
         groups(ceil_div(width, GROUP)),
-        data_(scratch.take<Input>(size_t(round_up(tokens, ROWS)) * groups)) {}
+        data_(scratch.take<char>(size_t(round_up(tokens, format.rows)) * groups * format.input_size)) {}
 
-  Input& at(int token, int group) const {
-    return data_[(size_t(token / ROWS) * groups + group) * ROWS + token % ROWS];
+  // A token's next group is `stride()` bytes on.
+  char* at(int token, int group = 0) const {
+    return data_ + (size_t(token / format.rows) * groups + group) * stride() + token % format.rows * format.input_size;
   }
+  int stride() const { return format.rows * format.input_size; }
 
-  void encode(int token, const float* row, const Norm& norm = {}) const {
-    const float scale = norm.weight ? 1 / std::sqrt(sum_of_squares(row, width) / width + norm.epsilon) : 1;
-    for (int g = 0; g < groups; g++) {
-      Group group;
-      UNROLL for (int v = 0; v < GROUP_VECTORS; v++) {
-        const int i = g * GROUP + v * LANES;
-        group.at[v] = load_tail(row + i, width - i);
-        if (norm.weight) group.at[v] = group.at[v] * scale * load_tail(norm.weight + i, width - i);
-      }
-      Format::encode(group, at(token, g));
-    }
-  }
+  void encode(int token, const float* row, const Norm& norm = {}) const { format.encode_row(*this, token, row, norm); }
 
   void encode_all(Threads& threads, const float* rows, const Norm& norm = {}) const {
-    threads.run(ceil_div(tokens, ROWS), [&](int tile) {
-      for (int token = tile * ROWS; token < std::min(tokens, (tile + 1) * ROWS); token++)
+    threads.run(ceil_div(tokens, format.rows), [&](int tile) {
+      for (int token = tile * format.rows; token < std::min(tokens, (tile + 1) * format.rows); token++)
         encode(token, rows + size_t(token) * width, norm);
     });
   }
 
+  void copy(int token, const Inputs& source, int source_token) const {
+    const char* from = source.at(source_token);
+    char* to = at(token);
+    for (int g = 0; g < groups; g++) std::memcpy(to + g * stride(), from + g * stride(), format.input_size);
+  }
+
+  // Fills `out` with a group for each of the piece's tokens.
+  void multiply(const Linear& linear, Piece piece, Group* out) const {
+    format.multiply(linear, *this, piece, out);
+    if (!linear.bias) return;
+    for (int v = 0, i = piece.first_output; v < piece.outputs / LANES; v++, i += LANES)
+      for (int t = 0; t < piece.tokens; t++) out[t].at[v] += load_tail(linear.bias + i, linear.outputs - i);
+  }
+
  private:
-  Input* data_;
+  char* data_;
 };
+
+template <class Format>
+void encode_row(const Inputs& inputs, int token, const float* row, const Norm& norm) {
+  const int width = inputs.width;
+  const float scale = norm.weight ? 1 / std::sqrt(sum_of_squares(row, width) / width + norm.epsilon) : 1;
+  auto* encoded = reinterpret_cast<typename Format::Input*>(inputs.at(token));
+  for (int g = 0; g < inputs.groups; g++) {
+    Group group;
+    UNROLL for (int v = 0; v < GROUP_VECTORS; v++) {
+      const int i = g * GROUP + v * LANES;
+      group.at[v] = load_tail(row + i, width - i);
+      if (norm.weight) group.at[v] = group.at[v] * scale * load_tail(norm.weight + i, width - i);
+    }
+    Format::encode(group, encoded[g * Format::ROWS]);
+  }
+}
 
 template <class Format, int Rows>
 __attribute__((noinline)) void multiply_tile(const Packed<Format>& weights, unsigned first,
@@ -114,76 +151,26 @@ __attribute__((noinline)) void multiply_tile(const Packed<Format>& weights, unsi
     UNROLL for (int v = 0; v < 2; v++) out[r].at[vector + v] = totals[r][v];
 }
 
-// What one thread computes at a time: whole panels within one group of outputs, for some tokens.
-struct Piece {
-  int first_output, outputs, first_token, tokens;
-};
-
-template <class Body>
-void for_each_piece(Threads& threads, int outputs, int width, int tokens, const Body& body) {
-  const int spans = ceil_div(tokens, PIECE_TOKENS);
-  threads.run(ceil_div(outputs, width) * spans, [&](int i) {
-    const int first = i % spans * PIECE_TOKENS;
-    body(Piece{i / spans * width, width, first, std::min(PIECE_TOKENS, tokens - first)});
-  });
-}
-
 template <class Format>
-void multiply(const Linear& linear, const Inputs<Format>& inputs, Piece piece, Group* out) {
+void multiply(const Linear& linear, const Inputs& inputs, Piece piece, Group* out) {
   constexpr int ROWS = Format::ROWS;
   const Packed<Format> weights(linear);
   // Several tiles share out the fetching of the next panel, so memory is busy for as long as they are.
   const int tiles = ceil_div(piece.tokens, ROWS);
   const int distance = tiles > 1 ? inputs.groups : STREAMS * ceil_div(1024, sizeof(typename Format::Weights));
   auto ahead = weights.lookahead(weights.index(piece.first_output) + distance, tiles);
+  const auto* encoded = reinterpret_cast<const typename Format::Input*>(inputs.at(piece.first_token));
   for (int column = 0; column < piece.outputs; column += PANEL)
     for (int t = 0; t < piece.tokens; t += ROWS)
       with_constant<ROWS>(piece.tokens - t, [&](auto rows) {
         multiply_tile<Format, decltype(rows)::value>(weights, weights.index(piece.first_output + column),
-                                                     &inputs.at(piece.first_token + t, 0), inputs.groups, ahead,
-                                                     out + t, column / LANES);
+                                                     encoded + t * inputs.groups, inputs.groups, ahead, out + t,
+                                                     column / LANES);
       });
-  if (!linear.bias) return;
-  for (int v = 0, i = piece.first_output; v < piece.outputs / LANES; v++, i += LANES)
-    for (int t = 0; t < piece.tokens; t++) out[t].at[v] += load_tail(linear.bias + i, linear.outputs - i);
 }
-
-enum class Write { REPLACE, ADD };
 
 template <class Format>
-void project(Threads& threads, const Linear& linear, const Inputs<Format>& inputs, Write write, float* out) {
-  // With few tokens there are few pieces, and narrow ones let the threads finish together.
-  const int width = inputs.tokens > PIECE_TOKENS ? GROUP : PANEL;
-  for_each_piece(threads, linear.outputs, width, inputs.tokens, [&](Piece piece) {
-    Group results[PIECE_TOKENS];
-    multiply(linear, inputs, piece, results);
-    for (int t = 0; t < piece.tokens; t++) {
-      float* row = out + size_t(piece.first_token + t) * linear.outputs;
-      for (int v = 0, i = piece.first_output; v < piece.outputs / LANES; v++, i += LANES) {
-        Floats result = results[t].at[v];
-        if (write == Write::ADD) result += load_tail(row + i, linear.outputs - i);
-        store_tail(row + i, result, linear.outputs - i);
-      }
-    }
-  });
-}
-
-INLINE Floats silu(Floats x) {
-  x = max(splat(-80), x);  // as good as zero, and within exp2's range
-  return x / (1 + exp2(x * -LOG2_E));
-}
-
-// out = silu(gate(inputs)) * up(inputs), encoded for the next product while it is in cache.
-template <class Format>
-void project_gated(Threads& threads, const Linear& gate, const Linear& up, const Inputs<Format>& inputs,
-                   const Inputs<Format>& out) {
-  for_each_piece(threads, gate.outputs, GROUP, inputs.tokens, [&](Piece piece) {
-    Group gates[PIECE_TOKENS], ups[PIECE_TOKENS];
-    multiply(gate, inputs, piece, gates);
-    multiply(up, inputs, piece, ups);
-    for (int t = 0; t < piece.tokens; t++) {
-      UNROLL for (int v = 0; v < GROUP_VECTORS; v++) ups[t].at[v] *= silu(gates[t].at[v]);
-      Format::encode(ups[t], out.at(piece.first_token + t, piece.first_output / GROUP));
-    }
-  });
-}
+constexpr AnyFormat ANY_FORMAT{
+    Format::ROWS, sizeof(typename Format::Input),
+    [](const Group& group, void* input) { Format::encode(group, *static_cast<typename Format::Input*>(input)); },
+    encode_row<Format>, multiply<Format>};

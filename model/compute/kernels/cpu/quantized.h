@@ -1,18 +1,10 @@
 // The int8 and int4 formats, which int8.py and int4.py specify and explain.
 //
-// They differ only in how a panel's bytes are stored. A kind of weights has:
-//   word       four bytes for each of a vector's outputs, with BYTE_OFFSET added
-//   set        rounds one output's rotated group into place
-//   scales     for each of the group's PARTS
+// They differ only in how a panel's bytes are stored. Beside what integers.h asks for, a kind of
+// weights has `set`, which rounds one output's rotated group into place.
 #pragma once
 
-#include <array>
-
-#include "formats.h"
-
-constexpr int WORDS = GROUP / 4;
-
-INLINE Floats rounded(Floats v) { return v + ROUNDER - ROUNDER; }
+#include "integers.h"
 
 template <int Distance = 1>
 INLINE Floats hadamard_of_lanes(Floats v) {
@@ -35,20 +27,6 @@ INLINE Group rotate(Group group) {
   return group;
 }
 
-// Over one part of a group, the sums of what meets in each 16-bit lane: in lanes 0 and 2.
-template <int Parts>
-INLINE Floats lane_sums(const Group& group, int part) {
-  constexpr int VECTORS = GROUP_VECTORS / Parts;
-  Floats sums = group.at[part * VECTORS];
-  UNROLL for (int i = 1; i < VECTORS; i++) sums += group.at[part * VECTORS + i];
-  sums += partners<1>(sums);
-  if constexpr (LANES > 4) sums += partners<4 % LANES>(sums);
-  if constexpr (LANES > 8) sums += partners<8 % LANES>(sums);
-  return sums;
-}
-
-constexpr float TINIEST_SCALE = 1e-18f;
-
 INLINE float least_scale(Group group) {
   Floats peak{};
   UNROLL for (Floats& v : group.at) peak = max(peak, v *= v);
@@ -60,12 +38,13 @@ INLINE float least_scale(Group group) {
 INLINE uint16_t to_bfloat16(float x) { return (load<uint32_t>(&x) + 0x8000) >> 16; }
 
 struct Int8Weights {
-  static constexpr int PARTS = 1;
+  static constexpr int PARTS = 1, OFFSET = BYTE_OFFSET;
 
   uint8_t bytes[WORDS][PANEL][4];
   Bfloat16Row scales[PARTS];
 
   INLINE Ints word(int index, int vector) const { return load<Ints>(bytes[index][vector * LANES]); }
+  INLINE Floats scale(int part, int vector) const { return scales[part].floats(vector); }
 
   void set(int column, const Group& group) {
     scales[0][column] = to_bfloat16(least_scale(group) * (1 + 0x1p-8f));
@@ -73,35 +52,28 @@ struct Int8Weights {
     const float inverse = 1 / load<float>(&bits);
     uint8_t values[GROUP];
     UNROLL for (int i = 0; i < GROUP_VECTORS; i++)
-      store_rounded(values + i * LANES, rounded(group.at[i] * inverse) + float(BYTE_OFFSET));
+      store_rounded(values + i * LANES, rounded(group.at[i] * inverse) + float(OFFSET));
     UNROLL for (int i = 0; i < WORDS; i++) std::memcpy(bytes[i][column], values + 4 * i, 4);
   }
 };
 
-constexpr int LEVELS[16] = {-36, -28, -22, -17, -12, -8, -4, 0, 4, 8, 12, 17, 22, 28, 37, 45};
-constexpr auto NIBBLE_BYTES = [] {
-  std::array<uint8_t, sizeof(Ints)> bytes{};
-  for (size_t i = 0; i < bytes.size(); i++) bytes[i] = BYTE_OFFSET + LEVELS[i % 16];
-  return bytes;
-}();
+inline constexpr int LEVELS[16] = {-36, -28, -22, -17, -12, -8, -4, 0, 4, 8, 12, 17, 22, 28, 37, 45};
 
 struct Int4Weights {
-  static constexpr int PARTS = 2;
+  static constexpr int PARTS = 2, OFFSET = BYTE_OFFSET;
 
-  uint8_t nibbles[WORDS / 2][PANEL][4];  // even words in the low halves
+  Nibbles<LEVELS> nibbles;
   Bfloat16Row scales[PARTS];
 
-  INLINE Ints word(int index, int vector) const {
-    const Bits both = load<Bits>(nibbles[index / 2][vector * LANES]);
-    return look_up(load<Ints>(&NIBBLE_BYTES), Ints((index % 2 ? both >> 4 : both) & 0x0f0f0f0f));
-  }
+  INLINE Ints word(int index, int vector) const { return nibbles.word<OFFSET>(index / 2, index % 2, vector); }
+  INLINE Floats scale(int part, int vector) const { return scales[part].floats(vector); }
 
   void set(int column, const Group& group) {
     uint8_t codes[GROUP];
     for (int part = 0; part < PARTS; part++)
       scales[part][column] = to_bfloat16(round_part(group.at + part * VECTORS, codes + part * VECTORS * LANES));
     for (int i = 0; i < WORDS / 2; i++)
-      store(nibbles[i][column], load<uint32_t>(codes + 8 * i) | load<uint32_t>(codes + 8 * i + 4) << 4);
+      store(nibbles.at[i][column], load<uint32_t>(codes + 8 * i) | load<uint32_t>(codes + 8 * i + 4) << 4);
   }
 
  private:
@@ -149,76 +121,26 @@ struct Int4Weights {
 };
 
 template <class Kind>
-struct Quantized {
-  using Source = float;
-  using Weights = Kind;
-  static constexpr int ROWS = LANES == 8 ? 4 : 6;
-  static constexpr int PARTS = Weights::PARTS;
-  static constexpr int RUNS = BYTE_SUMS_ARE_WIDE ? PARTS : 2;  // of products, summed before widening
+struct Quantized : IntegerProducts<Kind, 1> {
+  using Source = std::array<float, GROUP>;
 
-  struct Input {
-    int8_t values[GROUP];
-    uint32_t starts[RUNS];  // what a run's sums start from, to cancel BYTE_OFFSET
-    float scale;
-  };
+  static void pack(const Source& source, Kind& weights, int column) { weights.set(column, rotate(load<Group>(&source))); }
 
-  static void pack(const float (&source)[GROUP], Weights& weights, int column) {
-    weights.set(column, rotate(load<Group>(source)));
-  }
-
-  static Group unpack(const Weights& weights, int column) {
+  static Group unpack(const Kind& weights, int column) {
     float values[GROUP];
     for (int i = 0; i < WORDS; i++) {
-      const float scale = weights.scales[i * PARTS / WORDS].floats(column / LANES)[column % LANES];
+      const float scale = weights.scale(i * Kind::PARTS / WORDS, column / LANES)[column % LANES];
       const uint32_t word = weights.word(i, column / LANES)[column % LANES];
-      for (int j = 0; j < 4; j++) values[4 * i + j] = int8_t((word >> 8 * j) - BYTE_OFFSET) * scale;
+      for (int j = 0; j < 4; j++) values[4 * i + j] = int8_t((word >> 8 * j) - Kind::OFFSET) * scale;
     }
     return rotate(load<Group>(values));
   }
 
-  static INLINE void encode(Group group, Input& input) {
+  static INLINE void encode(Group group, typename Quantized::Input& input) {
     group = rotate(group);
     Floats pair_peak{};
     UNROLL for (Floats v : group.at) pair_peak = max(pair_peak, abs(v + partners<1>(v)));
-    input.scale = std::max(least_scale(group), max_of(pair_peak) / 127);
-    const float inverse = 1 / input.scale;
-    UNROLL for (int i = 0; i < GROUP_VECTORS; i++) {
-      group.at[i] = rounded(group.at[i] * inverse);
-      store_rounded(input.values + i * LANES, group.at[i]);
-    }
-    UNROLL for (int run = 0; run < RUNS; run++) {
-      const Bits sums = Bits(__builtin_convertvector(lane_sums<RUNS>(group, run) * float(-BYTE_OFFSET), Ints));
-      input.starts[run] = BYTE_SUMS_ARE_WIDE ? sums[0] + sums[2] : (sums[0] & 0xffff) | sums[2] << 16;
-    }
-  }
-
-  template <int Rows>
-  static INLINE void accumulate(Floats (&totals)[Rows][2], const Weights& weights, const Input* inputs) {
-    UNROLL for (int part = 0; part < PARTS; part++) {
-      Ints products[Rows][2] = {};
-      UNROLL for (int run = part * RUNS / PARTS; run < (part + 1) * RUNS / PARTS; run++)
-        add_run(products, weights, inputs, run);
-      UNROLL for (int r = 0; r < Rows; r++)
-        UNROLL for (int v = 0; v < 2; v++) {
-          const Floats scale = weights.scales[part].floats(v) * inputs[r].scale;
-          totals[r][v] = fma(to_floats(products[r][v]), scale, totals[r][v]);
-        }
-    }
-  }
-
- private:
-  template <int Rows>
-  static INLINE void add_run(Ints (&products)[Rows][2], const Weights& weights, const Input* inputs, int run) {
-    Ints sums[Rows][2];
-    UNROLL for (int r = 0; r < Rows; r++) sums[r][0] = sums[r][1] = splat_word(&inputs[r].starts[run]);
-    UNROLL for (int i = run * WORDS / RUNS; i < (run + 1) * WORDS / RUNS; i++) {
-      const Ints row[2] = {pinned(weights.word(i, 0)), pinned(weights.word(i, 1))};
-      UNROLL for (int r = 0; r < Rows; r++) {
-        const Ints four = splat_word(inputs[r].values + 4 * i);
-        UNROLL for (int v = 0; v < 2; v++) sums[r][v] = dot_bytes(sums[r][v], row[v], four);
-      }
-    }
-    UNROLL for (int r = 0; r < Rows; r++)
-      UNROLL for (int v = 0; v < 2; v++) products[r][v] += widen(sums[r][v]);
+    input.scales[0] = std::max(least_scale(group), max_of(pair_peak) / 127);
+    Quantized::round_activations(group, input);
   }
 };

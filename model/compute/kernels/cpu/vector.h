@@ -84,6 +84,7 @@ INLINE void store_tail(float* target, Floats v, int left) {
 
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Ints splat_word(const void* source) { return load<int32_t>(source) - Ints{}; }
+INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 INLINE Floats abs(Floats v) { return Floats(Ints(v) & INT32_MAX); }
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 INLINE Floats to_floats(Floats v) { return v; }
