@@ -262,6 +262,6 @@ ToWorker = Launch | Plan | Control
 FromWorker = Ready | Refused | Result | Report
 
 
-def pack(message: ToWorker | FromWorker) -> bytes:
+def pack(message: Record) -> bytes:
     payload = msgspec.msgpack.encode(message)
     return HEADER.pack(len(payload)) + payload

@@ -50,6 +50,7 @@ def draw_blueprint(settings: Settings) -> Blueprint:
         quantize=settings.quantize,
         dtype=settings.dtype,
         device=settings.device,
+        tensor_parallel=settings.tensor_parallel,
         threads=settings.threads,
         context_length=settings.context_length,
         kv_memory=None if settings.kv_memory is None else int(settings.kv_memory),

@@ -128,6 +128,8 @@ class Settings(BaseSettings):
     """The precision of unquantized weights and of their KV."""
     device: Device = "auto"
     """Where the model runs."""
+    tensor_parallel: int = Field(1, ge=1, le=64)
+    """Split the model over this many GPUs, or processes on a CPU."""
     threads: PositiveInt | None = None
     """Compute threads; by default, one for each physical core that the server may use."""
     context_length: PositiveInt | None = None

@@ -1,10 +1,11 @@
 """The child process that holds the weights, and the pipes that lead to it."""
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -81,7 +82,8 @@ async def open_process() -> AsyncIterator[ProcessLink]:
             yield ProcessLink(process, plans, control, results)
         finally:
             # It holds nothing that must be saved, and a step may take seconds.
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # its other ranks too
             with trio.CancelScope(shield=True):
                 await process.wait()
 

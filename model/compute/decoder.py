@@ -1,15 +1,16 @@
 """The dense decoder that Llama, Mistral, Qwen2 and Qwen3 share, over any backend."""
 
 from collections.abc import Callable
-from typing import Generic
+from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
-from model.architecture import Architecture
+from model.architecture import Architecture, Heads
 from model.compute.kernels.backend import BLOCK_SIZE, Attention, Backend, L, Norm, S, Step
 from model.compute.kernels.reference import rms_norm
 from model.compute.network import Batch, never
+from model.compute.parallel.rank import Rank
 from model.compute.rope import Rotary
 from model.compute.weights import Weights
 
@@ -26,26 +27,28 @@ class Decoder(Generic[L, S]):
         backend: Backend[L, S],
         notes: tuple[str, ...] = (),
         root: str = "model",  # of the tensors' names
+        rank: Rank | None = None,
     ) -> None:
+        rank = rank or Rank()
+        build = _Builder(architecture, weights, backend, root, rank)
         self.vocab_size = architecture.vocab_size
         self.context_length = architecture.context_length
         self.block_size = BLOCK_SIZE
-        self.block_bytes = len(architecture.windows) * backend.kv_bytes(architecture.heads)
+        self.block_bytes = len(architecture.windows) * backend.kv_bytes(build.heads)
         self.state_bytes = 0
         self.numerics = f"{backend.name} {backend.precision}"
         self.notes = notes
 
-        build = _Builder(architecture, weights, backend, root)
         self._backend = backend
         self._rotary = Rotary(architecture.rope, architecture.heads.dim)
         self._embedding = build.vocabulary(f"{root}.embed_tokens")
         self._layers = [
-            (build.attention_block(layer), build.mlp_block(layer))
+            (rank.summed(build.attention_block(layer)), rank.summed(build.mlp_block(layer)))
             for layer in range(len(architecture.windows))
         ]
         self._norm = build.norm(f"{root}.norm", architecture.hidden_size)
-        tied = architecture.tied_embeddings
-        self._head = self._embedding if tied else build.vocabulary("lm_head")
+        headless = architecture.tied_embeddings or rank.index > 0  # only the first rank samples
+        self._head = self._embedding if headless else build.vocabulary("lm_head")
         self._pool = torch.empty(0, len(self._layers), 0, dtype=torch.uint8)
 
     def allocate_kv(self, num_blocks: int, num_states: int = 0) -> None:
@@ -77,12 +80,29 @@ class Decoder(Generic[L, S]):
         return self._head(hidden)
 
 
+class _Span(NamedTuple):
+    """A rank's part of a dimension."""
+
+    size: int
+    start: int
+    stop: int
+
+
 class _Builder(Generic[L, S]):
-    """Knows what checkpoints call each tensor, and what shape it must have."""
+    """Knows what checkpoints call each tensor, what shape it must have, and this rank's part."""
 
     def __init__(
-        self, architecture: Architecture, weights: Weights, backend: Backend[L, S], root: str
+        self,
+        architecture: Architecture,
+        weights: Weights,
+        backend: Backend[L, S],
+        root: str,
+        rank: Rank,
     ) -> None:
+        whole = architecture.heads
+        self._queries, self._kv = rank.share(whole.queries), rank.share(whole.kv)
+        self.heads = Heads(len(self._queries), len(self._kv), whole.dim)  # of this rank
+        self._rank = rank
         self._layers = f"{root}.layers"
         self._architecture = architecture
         self._weights = weights
@@ -97,9 +117,12 @@ class _Builder(Generic[L, S]):
         return Norm(self._weights.vector(f"{name}.weight", size), self._architecture.norm_epsilon)
 
     def attention_block(self, layer: int) -> Callable[[Tensor, S], None]:
-        shape, heads = self._architecture, self._architecture.heads
+        shape, heads, dim = self._architecture, self.heads, self.heads.dim
         prefix = f"{self._layers}.{layer}.self_attn"
-        queries, kv = heads.queries * heads.dim, heads.kv * heads.dim
+        queries = _Span(
+            shape.heads.queries * dim, self._queries.start * dim, self._queries.stop * dim
+        )
+        kv = _Span(shape.heads.kv * dim, self._kv.start * dim, self._kv.stop * dim)
         qkv = {f"{prefix}.q_proj": queries, f"{prefix}.k_proj": kv, f"{prefix}.v_proj": kv}
         attention = Attention(
             layer,
@@ -110,25 +133,33 @@ class _Builder(Generic[L, S]):
         )
         return self._backend.attention_block(
             self.norm(f"{self._layers}.{layer}.input_layernorm", shape.hidden_size),
-            self._linear(qkv, shape.hidden_size, shape.qkv_bias),
+            self._from_hidden(qkv, shape.qkv_bias),
             attention,
-            self._linear({f"{prefix}.o_proj": shape.hidden_size}, queries, shape.output_bias),
+            self._to_hidden(f"{prefix}.o_proj", queries, shape.output_bias),
         )
 
     def mlp_block(self, layer: int) -> Callable[[Tensor], None]:
         shape, prefix = self._architecture, f"{self._layers}.{layer}"
-        outer, inner = shape.hidden_size, shape.intermediate_size
+        own = self._rank.share(shape.intermediate_size)
+        inner = _Span(shape.intermediate_size, own.start, own.stop)
         return self._backend.mlp_block(
-            self.norm(f"{prefix}.post_attention_layernorm", outer),
-            self._linear({f"{prefix}.mlp.gate_proj": inner}, outer, shape.mlp_bias),
-            self._linear({f"{prefix}.mlp.up_proj": inner}, outer, shape.mlp_bias),
-            self._linear({f"{prefix}.mlp.down_proj": outer}, inner, shape.mlp_bias),
+            self.norm(f"{prefix}.post_attention_layernorm", shape.hidden_size),
+            self._from_hidden({f"{prefix}.mlp.gate_proj": inner}, shape.mlp_bias),
+            self._from_hidden({f"{prefix}.mlp.up_proj": inner}, shape.mlp_bias),
+            self._to_hidden(f"{prefix}.mlp.down_proj", inner, shape.mlp_bias),
         )
 
-    def _linear(self, outputs: dict[str, int], inputs: int, biased: bool) -> L:
-        parts = outputs.items()
-        matrices = [self._weights.find(f"{name}.weight", size, inputs) for name, size in parts]
-        if not biased:
-            return self._backend.linear(matrices)
-        biases = [self._weights.vector(f"{name}.bias", size) for name, size in parts]
-        return self._backend.linear(matrices, torch.cat(biases))
+    def _from_hidden(self, outputs: dict[str, _Span], biased: bool) -> L:
+        hidden, matrices, biases = self._architecture.hidden_size, [], []
+        for name, (size, start, stop) in outputs.items():
+            matrices.append(self._weights.find(f"{name}.weight", size, hidden).rows(start, stop))
+            if biased:
+                biases.append(self._weights.vector(f"{name}.bias", size)[start:stop])
+        return self._backend.linear(matrices, torch.cat(biases) if biased else None)
+
+    def _to_hidden(self, name: str, inputs: _Span, biased: bool) -> L:
+        hidden = self._architecture.hidden_size
+        matrix = self._weights.find(f"{name}.weight", hidden, inputs.size)
+        has_bias = biased and self._rank.index == 0  # the ranks' outputs are summed
+        bias = self._weights.vector(f"{name}.bias", hidden) if has_bias else None
+        return self._backend.linear([matrix.columns(inputs.start, inputs.stop)], bias)

@@ -3,20 +3,21 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from model.compute.backends import Platform
-from model.compute.kernels import int4, int8
-from model.compute.kernels.backend import QUANTIZED, vocabulary_precision
-from model.compute.shards import FLOATS, Entry
+from model.compute.kernels.backend import vocabulary_precision
+from model.compute.shards import FLOATS, INTEGERS, Entry
 from model.errors import StartupError
-from model.families import text_config
+from model.families import Kind, admit, text_config
+from model.sizes import Precision, Stored, matrix_bytes
 
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed)\.weight$")
 _HEAD = re.compile(r"^(lm_head|head)\.weight$")
 _LAYER = re.compile(r"^(?:model\.)?(?:language_model\.)?layers\.(\d+)\.")
+_EXPERT = re.compile(r"\.experts\.")
 _NEVER_RUN = re.compile(r"(^|\.)(mtp|visual)\.")  # extra-token predictors, Qwen's image encoder
 # Matrices that no backend holds: routers, gates, biases by expert, and what expands a latent.
 KEPT_WIDE = re.compile(
@@ -33,8 +34,15 @@ def stored_precision(entries: Sequence[Entry]) -> torch.dtype:
     raise StartupError("The checkpoint has no token embedding: name a whole language model.")
 
 
-def loaded_bytes(config: Mapping[str, Any], entries: Sequence[Entry], platform: Platform) -> int:
-    return sum(_loaded_bytes(entry, platform) for entry in _in_use(text_config(config), entries))
+def loaded_bytes(
+    config: Mapping[str, Any], entries: Sequence[Entry], platform: Platform, ranks: int = 1
+) -> int:
+    """On each of `ranks`."""
+    split = _LAYER if admit(config) is Kind.DENSE else _EXPERT
+    return sum(
+        _loaded_bytes(entry, platform) // (ranks if split.search(entry.name) else 1)
+        for entry in _in_use(text_config(config), entries)
+    )
 
 
 def _in_use(config: Mapping[str, Any], entries: Sequence[Entry]) -> Iterator[Entry]:
@@ -50,19 +58,18 @@ def _in_use(config: Mapping[str, Any], entries: Sequence[Entry]) -> Iterator[Ent
 def _loaded_bytes(entry: Entry, platform: Platform) -> int:
     if len(entry.shape) < 2 or KEPT_WIDE.search(entry.name):
         return math.prod(entry.shape) * torch.float32.itemsize
-    if entry.stored_as not in FLOATS or _SCALES.search(entry.name):
+    if _SCALES.search(entry.name):
+        return 0  # counted with their matrix
+    stored: Stored = "float" if entry.stored_as in FLOATS else "fp8"
+    *stack, outputs, inputs = entry.shape
+    if entry.stored_as in ("I8", "U8"):
+        stored, inputs = "fp4", 2 * inputs
+        if entry.name.endswith("_blocks") and stack:
+            outputs, inputs = stack.pop(), outputs * inputs
+    elif entry.stored_as in INTEGERS:
         return entry.end - entry.start
     precision = platform.precision
     if _EMBEDDING.search(entry.name) or _HEAD.match(entry.name):
         precision = vocabulary_precision(precision)
-    *rows, inputs = entry.shape
-    return math.prod(rows) * -(-inputs // int8.GROUP) * _group_bytes(precision, platform.fast)
-
-
-def _group_bytes(precision: torch.dtype, packed: bool) -> int:
-    if precision not in QUANTIZED:
-        return int8.GROUP * precision.itemsize
-    if precision == torch.int8:
-        return int8.GROUP + torch.bfloat16.itemsize
-    values = int8.GROUP // 2 if packed else int8.GROUP
-    return values + int8.GROUP // int4.PART * torch.bfloat16.itemsize
+    name = cast(Precision, str(precision).removeprefix("torch."))
+    return math.prod(stack) * matrix_bytes(outputs, inputs, stored, name, native=platform.fast)

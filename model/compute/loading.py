@@ -13,8 +13,10 @@ from model.compute.decoder import Decoder
 from model.compute.footprint import loaded_bytes, stored_precision
 from model.compute.kernels.backend import Backend
 from model.compute.network import Network
+from model.compute.parallel.rank import Rank
 from model.compute.shards import Entry, list_entries
 from model.compute.weights import Weights
+from model.division import check_division
 from model.families import Kind, admit
 from model.folder import read_json, weight_files
 from model.protocol import Device, Dtype, Quantize
@@ -28,12 +30,13 @@ def load_network(
     threads: int,
     cache: Path | None = None,
     device: Device = "auto",
+    rank: Rank | None = None,
 ) -> Network:
     """`cache` is a folder for quantized weights. The network loads whatever state that is in."""
     config = _admitted_config(folder)
     platform = choose_platform(stored_precision(_entries(folder)), quantize, dtype, device)
     backend = platform.open(folder, threads, cache)
-    network = build_network(config, Weights(folder), backend, platform.notes)
+    network = build_network(config, Weights(folder), backend, platform.notes, rank)
     network.notes += platform.loaded()
     return network
 
@@ -43,11 +46,14 @@ def build_network(
     weights: Weights,
     backend: Backend[Any, Any],
     notes: tuple[str, ...] = (),
+    rank: Rank | None = None,
 ) -> Network:
+    rank = rank or Rank()
+    backend = rank.with_own_experts(backend)
     # Each is imported only for its own models: transformers alone takes seconds.
     match admit(config):
         case Kind.DENSE:
-            return Decoder(read_architecture(config), weights, backend, notes)
+            return Decoder(read_architecture(config), weights, backend, notes, rank=rank)
         case Kind.HOSTED:
             from model.compute.hosted.network import HostedNetwork
 
@@ -62,11 +68,14 @@ def build_network(
             return vision.load(config, weights, backend, notes)
 
 
-def weight_bytes(folder: Path, *, quantize: Quantize, dtype: Dtype, device: Device = "auto") -> int:
-    """The memory that the loaded weights will take. Only headers are read."""
+def weight_bytes(
+    folder: Path, *, quantize: Quantize, dtype: Dtype, device: Device = "auto", ranks: int = 1
+) -> int:
+    """The memory that the loaded weights will take, on each rank. Only headers are read."""
     config, entries = _admitted_config(folder), _entries(folder)
+    check_division(config, ranks)
     platform = choose_platform(stored_precision(entries), quantize, dtype, device)
-    return loaded_bytes(config, entries, platform)
+    return loaded_bytes(config, entries, platform, ranks)
 
 
 def _admitted_config(folder: Path) -> dict[str, Any]:

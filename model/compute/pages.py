@@ -1,8 +1,8 @@
 """Memory straight from the system: a page costs nothing until it is first written."""
 
 import mmap
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -22,20 +22,6 @@ def prefer_huge_pages(region: mmap.mmap) -> None:
     """Streaming through them is faster."""
     with suppress(AttributeError, OSError):  # Only Linux has the advice, and not every build of it.
         region.madvise(mmap.MADV_HUGEPAGE)
-
-
-def readable(block: Tensor) -> memoryview:
-    """Its bytes, copied to the host only if they are on a device."""
-    return block.cpu().numpy().data
-
-
-@contextmanager
-def writable(block: Tensor) -> Iterator[memoryview]:
-    """Bytes for the host to overwrite, which are the block's afterwards, wherever it is."""
-    staged = block if block.is_cpu else torch.empty_like(block, device="cpu")
-    yield staged.numpy().data
-    if staged is not block:
-        block.copy_(staged)
 
 
 class Arena:

@@ -3,7 +3,7 @@
 import threading
 from typing import BinaryIO
 
-from model.protocol import HEADER, FromWorker, pack
+from model.protocol import HEADER, Record, pack
 
 
 class Outbox:
@@ -13,7 +13,7 @@ class Outbox:
         self._pipe = pipe
         self._lock = threading.Lock()
 
-    def send(self, message: FromWorker) -> None:
+    def send(self, message: Record) -> None:
         with self._lock:
             self._pipe.write(pack(message))
             self._pipe.flush()

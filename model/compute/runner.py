@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, takewhile
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -18,8 +18,8 @@ from torch import Tensor
 from model.compute.disk import DiskTier
 from model.compute.executor import Executor, HostExecutor
 from model.compute.gallery import Gallery
+from model.compute.kv import Kv, LocalKv
 from model.compute.network import Batch, Network, never
-from model.compute.pages import readable, writable
 from model.compute.sampler import Drawn
 from model.compute.sequence import LiveSequence, StartGuide
 from model.compute.speculation import worth_trying
@@ -93,7 +93,9 @@ class Runner:
         disk: DiskTier | None = None,
         num_states: int = 0,
         executor: Executor | None = None,
+        kv: Kv | None = None,
     ) -> None:
+        self._kv = kv or LocalKv(network)
         self._executor = executor or HostExecutor(network)
         self._executor.allocate(num_blocks, num_states)
         self._num_states = num_states
@@ -133,30 +135,24 @@ class Runner:
         """Return the block that failed to load, if one did."""
         match operation, self._disk:
             case CopyBlock(source, target), _:
-                self._network.block(target).copy_(self._network.block(source))
+                self._kv.copy(Place(source), Place(target))
             case CopyState(source, target), _:
-                self._network.state(target).copy_(self._network.state(source))
+                self._kv.copy(Place(source, is_state=True), Place(target, is_state=True))
             case SaveBlock(block, key), DiskTier() as disk:
-                disk.save(key, readable(self._network.block(block)))
+                disk.save(key, memoryview(self._kv.read([Place(block)])))
             case LoadBlock(block, key), DiskTier() as disk:
-                with writable(self._network.block(block)) as target:
-                    return None if disk.load(key, target) else block
+                if not disk.load(key, data := memoryview(bytearray(self._kv.block_bytes))):
+                    return block
+                self._kv.write([Place(block)], data.tobytes())
             case TouchBlocks(keys), DiskTier() as disk:
                 disk.touch(keys)
             case DropSaved(), DiskTier() as disk:
                 disk.clear()
             case ReadKv(places), _:
-                self._read.append(b"".join(map(readable, self._views(places))))
+                self._read.append(self._kv.read(places))
             case WriteKv(places, data), _:
-                views, whole = self._views(places), torch.from_numpy(np.array(memoryview(data)))
-                parts = whole.tensor_split(list(accumulate(map(len, views))))
-                for view, part in zip(views, parts, strict=False):
-                    view.copy_(part)
+                self._kv.write(places, data)
         return None
-
-    def _views(self, places: list[Place]) -> list[Tensor]:
-        network = self._network
-        return [(network.state if p.is_state else network.block)(p.index) for p in places]
 
     def _release(self, number: int) -> None:
         self._sequences.pop(number, None)

@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
-import torch
 
-from model.compute.backends import free_memory, open_executor, uses_gpu
 from model.compute.constraints import Guides
 from model.compute.control import Controls
 from model.compute.disk import open_disk_tier
-from model.compute.loading import load_network, weight_bytes
-from model.compute.machine import usable_cores
-from model.compute.memory import memory_for_kv, size_kv_pool
+from model.compute.executor import Executor
+from model.compute.kv import Kv, LocalKv
+from model.compute.memory import size_kv_pool
+from model.compute.network import Network
+from model.compute.parallel.group import Group
+from model.compute.parallel.rank import Rank
+from model.compute.part import load_part, refusals, spare_memory
 from model.compute.pipes import Outbox, receive
 from model.compute.runner import Runner
 from model.compute.speculation import MAX_GUESSES
@@ -27,12 +29,10 @@ def serve(inbox: BinaryIO, outbox: Outbox, controls: Controls) -> None:
     """Returns after a refusal. Otherwise it ends in `EOFError` or `BrokenPipeError`."""
     launch = msgspec.msgpack.decode(receive(inbox), type=Launch)
     try:
-        runner, ready = start(launch)
+        with refusals():
+            runner, ready = start(launch)
     except StartupError as error:
         outbox.send(Refused(str(error)))
-        return
-    except (MemoryError, torch.OutOfMemoryError):
-        outbox.send(Refused("Memory ran out while loading: free some, or lower --kv-memory."))
         return
     gc.freeze()  # or a full collection would walk all of torch's objects in mid-stream
     outbox.send(ready)
@@ -46,34 +46,26 @@ def serve(inbox: BinaryIO, outbox: Outbox, controls: Controls) -> None:
 
 def start(launch: Launch) -> tuple[Runner, Ready]:
     folder = Path(launch.folder)
-    on_gpu = uses_gpu(launch.device, launch.quantize)
-    size = weight_bytes(folder, quantize=launch.quantize, dtype=launch.dtype, device=launch.device)
-    spare = memory_for_kv(
-        available=free_memory(launch.device, launch.quantize),
-        weights=size,
-        int8_weights=size if on_gpu else weight_bytes(folder, quantize="int8", dtype="auto"),
-        kv_memory=launch.kv_memory,
-    )
-    threads = launch.threads or usable_cores()
-    cache = Path(launch.weights_dir) if launch.weights_dir else None
-    network = load_network(
-        folder,
-        quantize=launch.quantize,
-        dtype=launch.dtype,
-        threads=threads,
-        cache=cache,
-        device=launch.device,
-    )
-    executor = open_executor(network, launch.device, launch.quantize)
+    spare = spare_memory(launch)
+    network, executor, kv = _load(launch)
     pool = size_kv_pool(network, spare, executor.kv_memory(launch.kv_memory), launch.context_length)
     guides = Guides(folder, network.vocab_size, launch.stop_tokens)
-    fingerprint = hashlib.sha256(weights_identity(folder) + network.numerics.encode())
-    kv_format = hashlib.sha256(weights_identity(folder, any_copy=True) + network.numerics.encode())
+    ranks = launch.tensor_parallel
+    numerics = (network.numerics + (f" on {ranks} ranks" if ranks > 1 else "")).encode()
+    fingerprint = hashlib.sha256(weights_identity(folder) + numerics)
+    kv_format = hashlib.sha256(weights_identity(folder, any_copy=True) + numerics)
     if launch.kv_disk and pool.num_states:
         raise StartupError("--kv-disk can't keep this model's state: leave the setting out.")
-    disk = open_disk_tier(launch, network.block_bytes, fingerprint.hexdigest())
+    disk = open_disk_tier(launch, kv.block_bytes, fingerprint.hexdigest())
     runner = Runner(
-        network, pool.num_blocks, guides.start, launch.stop_tokens, disk, pool.num_states, executor
+        network,
+        pool.num_blocks,
+        guides.start,
+        launch.stop_tokens,
+        disk,
+        pool.num_states,
+        executor,
+        kv,
     )
     # A wrong guess can't be taken back out of a state, and a right one would spoil the next plan.
     speculates = launch.speculate and not pool.num_states and executor.max_plans_in_flight == 1
@@ -89,8 +81,16 @@ def start(launch: Launch) -> tuple[Runner, Ready]:
         disk=disk.contents() if disk else None,
         notes=(*network.notes, *pool.notes, *executor.notes, *(disk.notes() if disk else ())),
         num_states=pool.num_states,
-        block_bytes=network.block_bytes,
-        state_bytes=network.state_bytes,
+        block_bytes=kv.block_bytes,
+        state_bytes=kv.state_bytes,
         kv_format=kv_format.hexdigest(),
     )
     return runner, ready
+
+
+def _load(launch: Launch) -> tuple[Network, Executor, Kv]:
+    if launch.tensor_parallel > 1:
+        group = Group(launch)
+        return group.network, group, group
+    part = load_part(launch, Rank())
+    return part.network, part.executor, LocalKv(part.network)

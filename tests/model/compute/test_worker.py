@@ -14,7 +14,7 @@ import torch
 from tokenizers import Tokenizer
 
 import model
-from model.compute import worker
+from model.compute import part, worker
 from model.errors import StartupError
 from model.protocol import (
     HEADER,
@@ -192,8 +192,8 @@ def test_a_hangup_ends_a_step_that_is_stuck_with_a_plan_unread(tiny):
 
 
 def test_too_little_memory_is_refused_before_loading(tiny, monkeypatch):
-    monkeypatch.setattr(worker, "free_memory", lambda device, quantize: 2**20)
-    monkeypatch.delattr(worker, "load_network")
+    monkeypatch.setattr(part, "free_memory", lambda device, quantize: 2**20)
+    monkeypatch.delattr(part, "load_network")
     with pytest.raises(StartupError, match="Too little memory"):
         worker.start(Launch(tiny, ()))
 

@@ -1,0 +1,48 @@
+"""Blocks and slots of state as bytes, to be copied, saved, or sent to another replica."""
+
+from itertools import accumulate
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model.compute.network import Network
+from model.protocol import Place
+
+
+class Kv(Protocol):
+    @property
+    def block_bytes(self) -> int: ...
+
+    @property
+    def state_bytes(self) -> int: ...
+
+    def copy(self, source: Place, target: Place) -> None: ...
+
+    def read(self, places: list[Place]) -> bytes: ...
+
+    def write(self, places: list[Place], data: bytes) -> None:
+        """`data` is what `read` gave for as many places."""
+
+
+class LocalKv:
+    def __init__(self, network: Network) -> None:
+        self.block_bytes, self.state_bytes = network.block_bytes, network.state_bytes
+        self._network = network
+
+    def copy(self, source: Place, target: Place) -> None:
+        self._view(target).copy_(self._view(source))
+
+    def read(self, places: list[Place]) -> bytes:
+        return b"".join(self._view(place).cpu().numpy().data for place in places)
+
+    def write(self, places: list[Place], data: bytes) -> None:
+        views = [self._view(place) for place in places]
+        whole = torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+        parts = whole.tensor_split(list(accumulate(map(len, views))))
+        for view, part in zip(views, parts, strict=False):
+            view.copy_(part)
+
+    def _view(self, place: Place) -> Tensor:
+        return (self._network.state if place.is_state else self._network.block)(place.index)

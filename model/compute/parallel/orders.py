@@ -1,0 +1,79 @@
+"""What the first rank tells the others and what they answer, framed as in `model.protocol`."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model.compute.network import Batch
+from model.protocol import Launch, Place, ReadKv, Record, Refused, WriteKv
+
+
+class Join(Record, frozen=True, tag=True):
+    """Load this rank's shard. The answer is `Room`, or `Refused`."""
+
+    launch: Launch
+    index: int
+    rendezvous: str
+
+
+class Room(Record, frozen=True, tag=True):
+    kv_memory: int | None
+    max_step_tokens: int
+    warnings: list[str]
+
+
+class Allocate(Record, frozen=True, tag=True):
+    num_blocks: int
+    num_states: int
+
+
+class Forward(Record, frozen=True, tag=True):
+    """A `Batch`. One `Proceed` follows each time that the network asks if it was abandoned."""
+
+    tokens: bytes
+    positions: bytes
+    query_starts: bytes
+    block_tables: bytes
+    wanted: bytes
+    states: bytes | None
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Forward":
+        parts = batch.tokens, batch.positions, batch.query_starts, batch.block_tables, batch.wanted
+        tokens, positions, starts, tables, wanted = (part.numpy().tobytes() for part in parts)
+        states = None if batch.states is None else batch.states.numpy().tobytes()
+        return cls(tokens, positions, starts, tables, wanted, states)
+
+    def batch(self) -> Batch:
+        starts = _integers(self.query_starts)
+        return Batch(
+            tokens=_integers(self.tokens),
+            positions=_integers(self.positions),
+            query_starts=starts,
+            block_tables=_integers(self.block_tables).view(len(starts) - 1, -1),
+            wanted=_integers(self.wanted),
+            states=None if self.states is None else _integers(self.states),
+        )
+
+
+class Proceed(Record, frozen=True, tag=True):
+    abandoned: bool
+
+
+class Copy(Record, frozen=True, tag=True):
+    source: Place
+    target: Place
+
+
+class Contents(Record, frozen=True, tag=True):
+    """The answer to `ReadKv`."""
+
+    data: bytes
+
+
+Order = Join | Allocate | Forward | Proceed | Copy | ReadKv | WriteKv
+Answer = Room | Refused | Contents
+
+
+def _integers(data: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(data, np.int32).copy())

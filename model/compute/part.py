@@ -1,0 +1,72 @@
+"""One process's part of the model: all of it, unless there are several ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from model.compute.backends import free_memory, open_executor, uses_gpu
+from model.compute.executor import Executor
+from model.compute.gpu import card
+from model.compute.loading import load_network, weight_bytes
+from model.compute.machine import usable_cores
+from model.compute.memory import memory_for_kv
+from model.compute.network import Network
+from model.compute.parallel.rank import Rank
+from model.errors import StartupError
+from model.protocol import Launch
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    network: Network
+    executor: Executor
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    """Running out of memory while loading is one more `StartupError`."""
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise StartupError(
+            "Memory ran out while loading: free some, or lower --kv-memory."
+        ) from None
+
+
+def spare_memory(launch: Launch) -> int:
+    """The bytes that each rank will have left for KV. Refuses if those are too few."""
+    folder, ranks = Path(launch.folder), launch.tensor_parallel
+    on_gpu = uses_gpu(launch.device, launch.quantize)
+    if on_gpu and (gpus := torch.cuda.device_count()) < ranks:
+        raise StartupError(f"--tensor-parallel {ranks} needs as many GPUs, and there are {gpus}.")
+    size = weight_bytes(
+        folder, quantize=launch.quantize, dtype=launch.dtype, device=launch.device, ranks=ranks
+    )
+    int8 = size if on_gpu else weight_bytes(folder, quantize="int8", dtype="auto", ranks=ranks)
+    available = free_memory(launch.device, launch.quantize) // (1 if on_gpu else ranks)
+    return memory_for_kv(available, size, int8, launch.kv_memory)
+
+
+def enter_group(launch: Launch, rank: Rank, rendezvous: str) -> None:
+    if on_gpu := uses_gpu(launch.device, launch.quantize):
+        card.select(rank.index)
+    rank.join(rendezvous, on_gpu)
+
+
+def load_part(launch: Launch, rank: Rank) -> Part:
+    cache = Path(launch.weights_dir) if launch.weights_dir else None
+    if cache and rank.size > 1:
+        cache /= f"rank-{rank.index}-of-{rank.size}"
+    network = load_network(
+        Path(launch.folder),
+        quantize=launch.quantize,
+        dtype=launch.dtype,
+        threads=max(1, (launch.threads or usable_cores()) // rank.size),
+        cache=cache,
+        device=launch.device,
+        rank=rank,
+    )
+    return Part(network, open_executor(network, launch.device, launch.quantize))
