@@ -100,7 +100,7 @@ class Preparer:
         return prompt
 
     def _render(self, source: Source, request: Request, limit: int) -> Prompt:
-        render = partial(self._text.render, output_format=request.output_format)
+        render = partial(self._text.render, output_format=request.output_format, limit=limit)
         hopeless = partial(hopeless_length, vocabulary=self._text.vocabulary, limit=limit)
         context = self._ready.context_length
         source = truncated(source, request, context, lambda s: hopeless(s) or len(render(s).tokens))
@@ -115,7 +115,14 @@ def truncated(
     """Drop as few of the oldest turns as will do, if asked to. The last one always stays."""
     quarter = context_length // 4
     limit = context_length - min(request.max_tokens or quarter, quarter)
-    if not (isinstance(source, Conversation) and source.truncate) or size(source) <= limit:
+
+    def fits(candidate: Source) -> bool:
+        try:
+            return size(candidate) <= limit
+        except ContextOverflow:
+            return False
+
+    if not (isinstance(source, Conversation) and source.truncate) or fits(source):
         return source
     messages = source.messages
     head = next((i for i, message in enumerate(messages) if message.role != "system"), 0)
@@ -127,7 +134,7 @@ def truncated(
 
     if not cuts:
         return source
-    first = bisect_left(cuts, True, key=lambda start: size(from_cut(start)) <= limit)
+    first = bisect_left(cuts, True, key=lambda start: fits(from_cut(start)))
     return from_cut(cuts[min(first, len(cuts) - 1)])
 
 

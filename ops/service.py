@@ -3,9 +3,10 @@
 import gc
 import logging
 import os
+import resource
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NoReturn
 
 import trio
@@ -32,6 +33,8 @@ from ops.settings import DEFAULT_MODEL, DEFAULT_MODEL_SAMPLING, Settings
 from ops.storage import storage_for
 
 logger = logging.getLogger("tercet")
+
+_OPEN_FILES = 2**16
 
 
 def draw_blueprint(settings: Settings) -> Blueprint:
@@ -131,6 +134,7 @@ class Service:
 
     async def run(self, address: str | None = None) -> None:
         """Serve until cancelled. Any failure ends the process, as nothing useful would be left."""
+        _allow_many_connections()
         try:
             async with self.console.opened(address):
                 await self.serve_model(address)
@@ -148,6 +152,15 @@ class Service:
         self.console.drain()
         if self.routes.loaded is not None:
             await self.routes.loaded.drain(seconds)
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit, 1,024, is below what the queue and the sockets may hold."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def exit_with(cause: object) -> NoReturn:

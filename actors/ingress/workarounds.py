@@ -6,9 +6,11 @@ under the `hypercorn` command the server is not ours to construct.
 
 import logging
 import multiprocessing
+import os
 import select
 import socket
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from multiprocessing.synchronize import Event as ProcessEvent
@@ -17,7 +19,7 @@ from typing import Any, cast
 import h2.events
 import trio
 from hypercorn.config import Config
-from hypercorn.events import Closed, Event
+from hypercorn.events import Closed, Event, RawData
 from hypercorn.protocol import h2 as hypercorn_h2
 from hypercorn.protocol import h11 as hypercorn_h11
 from hypercorn.protocol.events import EndBody, StreamClosed
@@ -27,19 +29,19 @@ from hypercorn.trio.worker_context import EventWrapper
 from quart import Quart
 
 from actors.ingress.socket_stream import SocketStream
+from wire.limits import MAX_BODY_BYTES
 
 logger = logging.getLogger("tercet.connection")
 
 _POLL_SECONDS = 0.02
 _CLOSING_SECONDS = 5.0
-MAX_BODY_BYTES = 64 * 2**20
 # How long a peer may leave our data unread before the kernel drops the connection.
 UNREAD_SECONDS = 120
 
 
 def configure(app: Quart) -> None:
     app.config["RESPONSE_TIMEOUT"] = None  # or any reply is silently cut at 60 s
-    app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES  # agents replay screenshots past 16 MiB
+    app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES  # a POST has its own limits, in `uploads`
 
 
 @cache
@@ -52,6 +54,7 @@ def patch_hypercorn() -> None:
     _end_streams_before_the_connection()
     _watch_behind_a_pipelined_request()
     _tune_each_connection()
+    _write_at_once_if_there_is_room()
     _replace_the_socket_stream()
 
 
@@ -188,6 +191,26 @@ def _tune_each_connection() -> None:
             logger.warning("A connection was dropped: %r", failure.exceptions[0])
 
     TCPServer.run = patched  # type: ignore[method-assign]
+
+
+def _write_at_once_if_there_is_room() -> None:
+    """Each write goes twice round the event loop, for a lock and a socket that are seldom busy."""
+    protocol_send = TCPServer.protocol_send
+
+    async def patched(self: TCPServer, event: Event) -> None:
+        stream: object = self.stream
+        is_free = isinstance(stream, trio.SocketStream) and not self.send_lock.locked()
+        if is_free and isinstance(event, RawData):
+            await trio.lowlevel.checkpoint_if_cancelled()
+            written = 0
+            with suppress(OSError):  # hypercorn meets it again, and knows what to do
+                written = os.write(_transport(self).socket.fileno(), event.data)
+            if written == len(event.data):
+                return
+            event = RawData(event.data[written:])  # nothing can come between it and the lock
+        await protocol_send(self, event)
+
+    TCPServer.protocol_send = patched  # type: ignore[method-assign]
 
 
 def _replace_the_socket_stream() -> None:

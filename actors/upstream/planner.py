@@ -12,6 +12,7 @@ from actors.upstream.constraints import constraint_fields
 from actors.upstream.plan import CHAT, COMPLETIONS, Plan
 from model.sampling import Defaults
 from model.text.grammar import Grammars
+from model.text.oversize import counting_limit
 from model.text.parser import ReplyParser
 from model.text.prompt import Prompt
 from model.text.text_model import TextModel
@@ -188,7 +189,12 @@ class Planner:
         if self._setup.text is None:
             raise NoTokenizer
         guarded = self._setup.api == "chat" or self._flavour.takes_reply_grammar
-        return self._setup.text.render(source, guarded=guarded, output_format=request.output_format)
+        return self._setup.text.render(
+            source,
+            guarded=guarded,
+            output_format=request.output_format,
+            limit=counting_limit(self.context_length),
+        )
 
     def _try_render(self, source: Source, request: Request) -> Prompt | None:
         """A chat upstream may well take what we can't render, such as an image."""

@@ -14,6 +14,7 @@ from model.text.files import TemplateSources, TextFiles, read_text
 from model.text.images import marks
 from model.text.images.tiling import Tiling
 from model.text.infill import infill_markers
+from model.text.oversize import hopeless_length
 from model.text.prompt import Prompt
 from model.text.rendering import repairs, tool_prompt
 from model.text.rendering.dialogue import Dialogue, Rendered, Renderer, prepare
@@ -23,7 +24,7 @@ from model.text.rendering.template import TemplateRenderer
 from model.text.shield import Shield, reveal
 from model.text.syntax import SYNTAXES, Syntax
 from model.text.vocabulary import Vocabulary, encodable
-from wire.errors import InvalidRequest, Unsupported
+from wire.errors import ContextOverflow, InvalidRequest, Unsupported
 from wire.request import (
     Conversation,
     Infill,
@@ -101,16 +102,24 @@ class TextModel:
         )
 
     def render(
-        self, source: Source, *, guarded: bool = True, output_format: OutputFormat | None = None
+        self,
+        source: Source,
+        *,
+        guarded: bool = True,
+        output_format: OutputFormat | None = None,
+        limit: int | None = None,
     ) -> Prompt:
         """`guarded` says that a grammar will hold the reply's calls to their syntax.
 
         `output_format` is shown to models that were trained to be told it; it enforces nothing.
+        Text that is far over `limit` tokens raises `ContextOverflow`, and is never tokenized whole.
         """
+        if not isinstance(source, Conversation):
+            self._refuse_hopeless(source, limit)
         match source:
             case Conversation():
                 try:
-                    prompt = self._converse(source, guarded, output_format)
+                    prompt = self._converse(source, guarded, output_format, limit)
                 except RecursionError as error:
                     raise InvalidRequest("A schema or an argument nests too deeply.") from error
             case RawText(text):
@@ -125,7 +134,11 @@ class TextModel:
         return prompt
 
     def _converse(
-        self, conversation: Conversation, guarded: bool, output_format: OutputFormat | None
+        self,
+        conversation: Conversation,
+        guarded: bool,
+        output_format: OutputFormat | None,
+        limit: int | None,
     ) -> Prompt:
         if self._renderers is None:
             raise Unsupported(_NO_TEMPLATE, param="messages")
@@ -140,6 +153,7 @@ class TextModel:
         renderer = self._renderers.tool_use if dialogue.tools else self._renderers.chat
         marked = renderer.render(dialogue)
         rendered = self._with_pictures(marked, dialogue) if dialogue.pictures else marked
+        self._refuse_hopeless(RawText(rendered.text), limit)
         encoding = self._shield.encode(rendered.text)
         return Prompt(
             encoding.ids,
@@ -150,6 +164,10 @@ class TextModel:
             starts_in_reasoning=rendered.starts_in_reasoning,
             may_reason=rendered.may_reason,
         )
+
+    def _refuse_hopeless(self, source: Source, limit: int | None) -> None:
+        if limit and (estimate := hopeless_length(source, self.vocabulary, limit)):
+            raise ContextOverflow(estimate, limit)
 
     def _with_pictures(self, marked: Rendered, dialogue: Dialogue) -> Rendered:
         def spelt(end: int | None) -> str:

@@ -2,6 +2,7 @@ import pytest
 import trio
 
 from tests.support.harness import tiny_text_model
+from tests.support.mock_time import run_inline
 
 
 @pytest.fixture(scope="session")
@@ -12,10 +13,5 @@ def text(tmp_path_factory):
 @pytest.fixture
 def clock(autojump_clock, monkeypatch):
     """A mock clock that jumps whenever all tasks wait. It can't see threads, so they run inline."""
-
-    async def run_inline(function, *arguments, **_):
-        await trio.lowlevel.checkpoint()
-        return function(*arguments)
-
     monkeypatch.setattr(trio.to_thread, "run_sync", run_inline)
     return autojump_clock

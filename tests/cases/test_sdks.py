@@ -13,7 +13,8 @@ import pytest
 from tests.support.harness import scripted_server_thread
 from tests.support.pdfs import pdf
 from tests.support.scripted import Endless
-from tests.support.user_cases import INFILL_MARKERS, GuidedWorker
+from tests.support.tiny_formats import INFILL_MARKERS
+from tests.support.user_cases import GuidedWorker
 
 # The SDK has deprecated text completions, which evaluation harnesses and editors still use.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

@@ -12,7 +12,6 @@ from model.text.text_model import TextModel
 from tests.support.harness import scripted_server
 from tests.support.http import frames
 from tests.support.scripted import ScriptedWorker
-from tests.support.tiny_formats import INFILL_MARKERS as INFILL_MARKERS
 from tests.support.tiny_formats import write_model
 
 DATA = Path(__file__).parents[1] / "data"
