@@ -50,6 +50,7 @@ class NativeBackend:
         self.name = f"{instruction_set} {library.digest(instruction_set)}"
         self.precision = precision
         self.device = torch.device("cpu")
+        self.threads = threads
         self._engine = Engine(instruction_set, precision, threads, store or Arena())
 
     def linear(self, matrices: Sequence[Matrix], bias: Tensor | None = None) -> NativeLinear:
