@@ -19,6 +19,7 @@ class Attention:
     def __init__(self, shared: Shared, layer: Layer, checkpoint: Checkpoint) -> None:
         sizes = self._sizes = shared.config.sizes
         heads, dim, rank = sizes.num_attention_heads, sizes.head_dim, sizes.q_lora_rank
+        self._scale = dim**-0.5
         self._attend = shared.kernels.attention
         self._rotary = shared.compressed_rotary if layer.rate else shared.window_rotary
         self._project = checkpoint.linear({"wq_a": rank, "wkv": dim}, sizes.hidden_size)
@@ -55,10 +56,6 @@ class Attention:
         groups = rotate(heads, turns.conj()).view(len(x), sizes.o_groups, -1).unbind(1)
         narrowed = [narrow(group) for narrow, group in zip(self._narrow, groups, strict=True)]
         return self._output(torch.cat(narrowed, dim=1))
-
-    @property
-    def _scale(self) -> float:
-        return float(self._sizes.head_dim**-0.5)
 
     def _query(self, latent: Tensor, turns: Tensor) -> Tensor:
         """The largest tensor of the pass, so it is normalized and turned in place."""

@@ -35,12 +35,13 @@ class HyperConnection:
     def __init__(self, sizes: Sizes, checkpoint: Checkpoint, name: str) -> None:
         count = self._count = sizes.hc_mult
         self._gates = _Gates(sizes, checkpoint, name, [count, count, count * count])
-        self._iterations = sizes.hc_sinkhorn_iters
         self._epsilon = torch.tensor(sizes.hc_eps, device=checkpoint.device)
         # Times one of these, a flattened matrix has in each place its row's sum, or its column's.
         same = torch.eye(count, device=checkpoint.device)
-        self._row_sums = torch.kron(same, torch.ones_like(same))
-        self._column_sums = torch.kron(torch.ones_like(same), same)
+        rows = torch.kron(same, torch.ones_like(same))
+        columns = torch.kron(torch.ones_like(same), same)
+        # A softmax stands in for the first round's rows.
+        self._summings = ([rows, columns] * sizes.hc_sinkhorn_iters)[1:]
 
     def __call__(self, streams: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:
         count, gates = self._count, self._gates(streams)
@@ -52,10 +53,9 @@ class HyperConnection:
     def _balance(self, mix: Tensor) -> Tensor:
         """Sinkhorn's iteration, in the fewest operators: their number is all that it costs."""
         flat = mix.flatten(1).add_(self._epsilon)
-        flat.div_(torch.addmm(self._epsilon, flat, self._column_sums))
-        for _ in range(self._iterations - 1):
-            flat.div_(torch.addmm(self._epsilon, flat, self._row_sums))
-            flat.div_(torch.addmm(self._epsilon, flat, self._column_sums))
+        floor, sums = self._epsilon.expand_as(flat).contiguous(), torch.empty_like(flat)
+        for summing in self._summings:
+            flat.div_(torch.addmm(floor, flat, summing, out=sums))
         return flat.view_as(mix)
 
 

@@ -6,7 +6,9 @@ their own memory doesn't grow with the number of tokens.
 """
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,8 +24,39 @@ class Selection:
     indices: Tensor  # [tokens, most]: rows of `entries`, or -1, in any place, for none
 
 
+class Crew:
+    """Threads for a kernel's tiles. Beside the native kernels torch has one, as its others spin."""
+
+    def __init__(self, threads: int = 1) -> None:
+        self._threads = threads
+        self._pool = ThreadPoolExecutor(threads - 1, "sparse") if threads > 1 else None
+
+    def share(self, work: Callable[[slice], None], total: int, most: int) -> None:
+        """Do `work` on slices of up to `most`, which cover `total`."""
+        tiles = max(1, -(-total // most))
+        hands = min(self._threads, tiles)
+        tiles += -tiles % hands
+        size = max(1, -(-total // tiles))
+
+        @torch.inference_mode(torch.is_inference_mode_enabled())  # Each thread has its own mode.
+        def do(hand: int) -> None:
+            for start in range(hand * size, total, hands * size):
+                work(slice(start, start + size))
+
+        others = self._pool.map(do, range(1, hands)) if self._pool else ()
+        do(0)
+        list(others)
+
+
+_ALONE = Crew()
+
+
 def sparse_attention(
-    queries: Tensor, selections: Sequence[Selection], sinks: Tensor, scale: float
+    queries: Tensor,
+    selections: Sequence[Selection],
+    sinks: Tensor,
+    scale: float,
+    crew: Crew = _ALONE,
 ) -> Tensor:
     """One softmax over all of a token's selections and its head's sink, whose value is zero.
 
@@ -31,17 +64,21 @@ def sparse_attention(
     """
     tokens, heads, dim = queries.shape
     sources = [_Source(selection) for selection in selections if selection.indices.shape[1]]
-    step = max(1, _TILE // (dim * max(1, sum(source.width for source in sources))))
-    out = torch.zeros_like(queries)
-    for start in range(0, tokens, step):
-        tile = slice(start, start + step)
-        parts = [source.gather(tile) for source in sources]
-        scaled = queries[tile] * scale
-        scores = [torch.baddbmm(bias, scaled, entries.mT) for entries, bias in parts]
-        scores.append(sinks[:, None].expand(len(scaled), heads, 1))
-        shares = torch.cat(scores, dim=2).softmax(2).split([s.shape[2] for s in scores], dim=2)
-        for share, (entries, _) in zip(shares, parts, strict=False):
-            out[tile].baddbmm_(share, entries)
+    if not sources:
+        return torch.zeros_like(queries)
+    out = queries.new_empty(queries.shape)
+
+    def attend(tile: slice) -> None:
+        asking, lengths = queries[tile], [source.length(tile) for source in sources]
+        count = asking.shape[0]
+        entries = asking.new_empty(count, sum(lengths), dim)
+        parts = zip(sources, entries.split_with_sizes(lengths, dim=1), strict=True)
+        bias = torch.cat([source.gather(tile, part) for source, part in parts], dim=2)
+        scores = torch.baddbmm(bias, asking, entries.mT, alpha=scale)
+        shares = torch.cat([scores, sinks[:, None].expand(count, heads, 1)], dim=2).softmax(2)
+        torch.bmm(shares[:, :, :-1], entries, out=out[tile])
+
+    crew.share(attend, tokens, max(1, _TILE // (dim * sum(source.width for source in sources))))
     return out
 
 
@@ -59,19 +96,27 @@ class _Source:
         columns = torch.arange(1, self.width + 1, device=indices.device)
         self._lengths: list[int] = torch.where(absent, 0, columns).amax(1).tolist()
 
-    def gather(self, tile: slice) -> tuple[Tensor, Tensor]:
-        """[tokens, length, dim], and the [tokens, 1, length] to add to their scores."""
-        lengths = self._lengths[tile]
-        rows = self._rows[tile, : max(lengths)]
-        entries = self._entries.index_select(0, rows.flatten()).float()
-        entries = entries.view(*rows.shape, self._entries.shape[1])
-        if 0 in lengths:
-            entries[[token for token, length in enumerate(lengths) if not length]] = 0
-        return entries, self._bias[tile, :, : max(lengths)]
+    def length(self, tile: slice) -> int:
+        """From here on, these tokens have only padding."""
+        return max(self._lengths[tile])
+
+    def gather(self, tile: slice, entries: Tensor) -> Tensor:
+        """Fill [tokens, length, dim], and return the [tokens, 1, length] to add to the scores."""
+        length = entries.shape[1]
+        rows = self._rows[tile, :length].flatten()
+        entries.copy_(self._entries.index_select(0, rows).view(entries.shape))
+        if empty := [token for token, own in enumerate(self._lengths[tile]) if not own]:
+            entries[empty] = 0
+        return self._bias[tile, :, :length]
 
 
 def index_scores(
-    queries: Tensor, weights: Tensor, keys: Tensor, pages: Tensor, counts: Tensor
+    queries: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    pages: Tensor,
+    counts: Tensor,
+    crew: Crew = _ALONE,
 ) -> Tensor:
     """For each token and key, the sum over heads of weight * relu(query . key).
 
@@ -82,17 +127,18 @@ def index_scores(
     """
     (tokens, most), (_, page_size, dim) = pages.shape, keys.shape
     pages_at_once = max(1, min(most, _TILE // (page_size * dim)))
-    step = max(1, _TILE // (pages_at_once * page_size * dim))
     out = queries.new_empty(tokens, most * page_size)
     lengths = counts.tolist()
-    for start in range(0, tokens, step):
-        tile = slice(start, start + step)
+
+    def score(tile: slice) -> None:
         for first in range(0, -(-max(lengths[tile]) // page_size), pages_at_once):
             some = pages[tile, first : first + pages_at_once]
-            gathered = keys.index_select(0, some.flatten()).float().view(len(some), -1, dim)
+            gathered = keys.index_select(0, some.flatten()).float().view(some.shape[0], -1, dim)
             matches = torch.bmm(queries[tile], gathered.mT).relu_()
             columns = slice(first * page_size, first * page_size + gathered.shape[1])
             out[tile, columns] = torch.bmm(weights[tile, None], matches)[:, 0]
+
+    crew.share(score, tokens, max(1, _TILE // (pages_at_once * page_size * dim)))
     unseen = torch.arange(out.shape[1], device=out.device) >= counts[:, None]
     return out.masked_fill_(unseen, -torch.inf)
 
@@ -105,5 +151,8 @@ class SparseKernels:
 
 def sparse_kernels(backend: object) -> SparseKernels:
     """The backend's own, if it has any. The network takes its kernels from here alone."""
-    kernels: SparseKernels = getattr(backend, "sparse", SparseKernels)()
-    return kernels
+    own: Callable[[], SparseKernels] | None = getattr(backend, "sparse", None)
+    if own is not None:
+        return own()
+    crew = Crew(getattr(backend, "threads", 1))
+    return SparseKernels(partial(sparse_attention, crew=crew), partial(index_scores, crew=crew))

@@ -1,5 +1,7 @@
 """The torch twins of the sparse kernels, against their formulas a token at a time."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -15,6 +17,12 @@ def tile(request, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=[1, 3])
+def kernels(request):
+    with torch.inference_mode():
+        yield sparse.sparse_kernels(SimpleNamespace(threads=request.param))
+
+
 def selection(most, dtype):
     """Padding is anywhere, the first token has nothing else, and unnamed rows hold NaN."""
     indices = torch.randint(1, 40, (TOKENS, most))
@@ -27,10 +35,10 @@ def selection(most, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("widths", [(6,), (5, 2), (4, 0), (0,)])
-def test_attention_reads_what_is_selected_and_nothing_else(widths, dtype):
+def test_attention_reads_what_is_selected_and_nothing_else(kernels, widths, dtype):
     queries, sinks = torch.randn(TOKENS, HEADS, DIM), torch.randn(HEADS)
     selections = [selection(most, dtype) for most in widths]
-    actual = sparse.sparse_attention(queries, selections, sinks, 0.3)
+    actual = kernels.attention(queries, selections, sinks, 0.3)
     for token, query in enumerate(queries):
         rows = [(each.entries, each.indices[token]) for each in selections]
         seen = torch.cat([entries[indices[indices >= 0]] for entries, indices in rows]).float()
@@ -40,7 +48,7 @@ def test_attention_reads_what_is_selected_and_nothing_else(widths, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_index_scores_stop_at_each_tokens_count(dtype):
+def test_index_scores_stop_at_each_tokens_count(kernels, dtype):
     queries, weights = torch.randn(TOKENS, HEADS, DIM), torch.randn(TOKENS, HEADS)
     keys = torch.randn(12, 4, DIM).to(dtype)
     keys[0] = keys[11, 2:] = torch.nan
@@ -48,7 +56,7 @@ def test_index_scores_stop_at_each_tokens_count(dtype):
     pages = torch.randint(1, 11, (TOKENS, 5))
     pages[torch.arange(5) * 4 >= counts[:, None]] = 0
     pages[4, 4] = 11
-    actual = sparse.index_scores(queries, weights, keys, pages, counts)
+    actual = kernels.index_scores(queries, weights, keys, pages, counts)
     for token, count in enumerate(counts):
         own = keys[pages[token]].flatten(0, 1)[:count].float()
         expected = weights[token] @ (queries[token] @ own.T).relu()
