@@ -4,7 +4,7 @@ Whatever can be refused from the small files is refused before any weight is dow
 that is whole in the cache is used as it is, with no network call, so it never changes by itself.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,8 @@ _MORE_TEMPLATES = "additional_chat_templates/"
 _USE_THE_ORIGINAL = "name the original safetensors model, which Tercet quantizes as it loads."
 
 Download = Callable[[Iterable[str]], None]
+# Takes a model's name, its folder, and what its headers say of each tensor. It may refuse.
+Vet = Callable[[str, Path, Mapping[str, Any]], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,9 +48,12 @@ class _NotCached(Exception):
     pass
 
 
-def fetch_checkpoint(model: str) -> Checkpoint:
-    """Blocks, for minutes if it downloads. Its thread can be abandoned at any point."""
-    return _fetch(model, weights=True)
+def fetch_checkpoint(model: str, vet: Vet | None = None) -> Checkpoint:
+    """Blocks, for minutes if it downloads. Its thread can be abandoned at any point.
+
+    `vet` is called only if there are weights to download, and before any is.
+    """
+    return _fetch(model, weights=True, vet=vet)
 
 
 def fetch_text_side(model: str) -> Checkpoint:
@@ -56,7 +61,7 @@ def fetch_text_side(model: str) -> Checkpoint:
     return _fetch(model, weights=False)
 
 
-def _fetch(model: str, *, weights: bool) -> Checkpoint:
+def _fetch(model: str, *, weights: bool, vet: Vet | None = None) -> Checkpoint:
     try:
         folder = _local_folder(model)
         files = {path.name for path in folder.iterdir()} if folder else set()
@@ -68,7 +73,15 @@ def _fetch(model: str, *, weights: bool) -> Checkpoint:
         return _from_cache(model, weights)
     except _NotCached:
         repository = hub.Repository(model)
-    return _assemble(model, repository.folder, repository.files, repository.download, weights)
+
+    def download(paths: Iterable[str]) -> None:
+        paths = list(paths)
+        shards = [path for path in paths if path.endswith(".safetensors")]
+        if vet and shards and (tensors := repository.tensors(shards)):
+            vet(model, repository.folder, tensors)
+        repository.download(paths)
+
+    return _assemble(model, repository.folder, repository.files, download, weights)
 
 
 def _local_folder(model: str) -> Path | None:

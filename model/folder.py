@@ -2,9 +2,9 @@
 
 import hashlib
 import json
+import os
 import re
-import struct
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,7 +13,7 @@ from model.errors import StartupError
 WHOLE_WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 
-_HEADER_LENGTH = struct.Struct("<Q")
+_LENGTH_BYTES = 8  # ahead of a safetensors header
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _SAMPLE = 256  # bytes of each tensor that go into the weights' identity
 
@@ -57,7 +57,7 @@ def check_weight_file(path: Path) -> None:
             whole = max(end for _, end in _tensor_spans(file)) <= path.stat().st_size
     except OSError as error:
         raise _unreadable(path, error) from error
-    except (ValueError, LookupError, TypeError, AttributeError, struct.error):
+    except (ValueError, LookupError, TypeError, AttributeError):
         whole = False
     if not whole:
         real = path.resolve()  # in the hub's cache, deleting the link would keep the damage
@@ -84,13 +84,23 @@ def weights_identity(folder: Path, *, any_copy: bool = False) -> bytes:
     return digest.digest()
 
 
-def _tensor_spans(file: BinaryIO) -> list[tuple[int, int]]:
-    file.seek(0)
-    (length,) = _HEADER_LENGTH.unpack(file.read(_HEADER_LENGTH.size))
-    if length > _LONGEST_HEADER:
+def read_header(leading_bytes: Callable[[int], bytes]) -> tuple[dict[str, Any], int]:
+    """A safetensors file's tensors by name, and where their data begins.
+
+    `leading_bytes` gives as many of the file's first bytes as asked. Raises `ValueError`.
+    """
+    length = int.from_bytes(leading_bytes(_LENGTH_BYTES), "little")
+    whole = length <= _LONGEST_HEADER
+    header = json.loads(leading_bytes(_LENGTH_BYTES + length)[_LENGTH_BYTES:]) if whole else None
+    if not isinstance(header, dict):
         raise ValueError("not a safetensors header")
-    header, base = json.loads(file.read(length)), _HEADER_LENGTH.size + length
-    offsets = (entry["data_offsets"] for name, entry in header.items() if name != "__metadata__")
+    header.pop("__metadata__", None)
+    return header, _LENGTH_BYTES + length
+
+
+def _tensor_spans(file: BinaryIO) -> list[tuple[int, int]]:
+    header, base = read_header(lambda count: os.pread(file.fileno(), count, 0))
+    offsets = (entry["data_offsets"] for entry in header.values())
     return sorted((base + start, base + end) for start, end in offsets)
 
 

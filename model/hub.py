@@ -7,6 +7,7 @@ it is whole.
 """
 
 import errno
+import functools
 import hashlib
 import os
 import shutil
@@ -15,7 +16,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import httpx2
 import huggingface_hub
@@ -24,6 +25,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import WeakFileLock, build_hf_headers, tqdm
 
 from model.errors import StartupError
+from model.folder import read_header
 
 _PAUSES = (0.2, 1.0, 3.0)  # seconds before each new attempt at a transfer that is getting nowhere
 _SILENT_BELOW = 20_000_000  # bytes; a smaller download gets no progress bar
@@ -71,6 +73,21 @@ class Repository:
                     self._download(file, bar.update)
             (self._storage / "refs" / "main").write_text(self._commit)
 
+    def tensors(self, paths: Iterable[str]) -> dict[str, Any] | None:
+        """What the headers of these safetensors files say, or None if one can't be read."""
+        tensors: dict[str, Any] = {}
+        try:
+            for path in paths:
+                tensors |= read_header(
+                    functools.partial(_leading_bytes, self._url(self._file(path)))
+                )[0]
+        except (httpx2.HTTPError, OSError, ValueError):
+            return None  # The download will retry, or name the cause.
+        return tensors
+
+    def _url(self, file: RepoFile) -> str:
+        return huggingface_hub.hf_hub_url(self._name, file.path, revision=self._commit)
+
     def _file(self, path: str) -> RepoFile:
         if path not in self.files:
             raise StartupError(f"{self._name} lacks its own {path!r}: choose another model.")
@@ -104,9 +121,8 @@ class Repository:
             if link.is_file():  # another process held the lock, and did the work
                 return
             if not blob.exists():
-                url = huggingface_hub.hf_hub_url(self._name, file.path, revision=self._commit)
                 with self._partial(file).open("ab") as partial:
-                    _transfer(url, partial, file.size, advance)
+                    _transfer(self._url(file), partial, file.size, advance)
                 self._verify(file)
                 self._partial(file).replace(blob)
             link.unlink(missing_ok=True)
@@ -142,6 +158,20 @@ def _progress_bar(name: str, total: int, held: int) -> tqdm:
         disable=total < _SILENT_BELOW,
         mininterval=0.1 if sys.stderr.isatty() else 10,
     )
+
+
+def _leading_bytes(url: str, count: int) -> bytes:
+    """Streamed, unlike huggingface_hub's reader of headers: a mirror may ignore the range."""
+    headers = build_hf_headers() | {"range": f"bytes=0-{count - 1}", "accept-encoding": "identity"}
+    session, timeout = huggingface_hub.get_session(), constants.HF_HUB_DOWNLOAD_TIMEOUT
+    received = bytearray()
+    with session.stream("GET", url, headers=headers, timeout=timeout) as response:
+        huggingface_hub.hf_raise_for_status(response)
+        for chunk in response.iter_bytes():
+            received += chunk
+            if len(received) > count:
+                break
+    return bytes(received[:count])
 
 
 def _transfer(url: str, partial: BinaryIO, size: int, advance: Callable[[int], object]) -> None:

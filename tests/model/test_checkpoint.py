@@ -144,6 +144,28 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, 
     assert cause in refusal(write(tmp_path / "local", UNSUPPORTED[cause]))
 
 
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_a_model_is_vetted_by_its_headers_before_its_weights_are_downloaded(hub, honours_ranges):
+    def vet(name, folder, tensors):
+        shapes = {tensor: fields["shape"] for tensor, fields in tensors.items()}
+        raise StartupError(f"{name} {(folder / 'config.json').is_file()} {shapes}")
+
+    hub.repositories[NAME], hub.honours_ranges = TEXT_SIDE | SHARDS, honours_ranges
+    with pytest.raises(StartupError) as refused:
+        fetch_checkpoint(NAME, vet)
+    assert str(refused.value) == f"{NAME} True {{'weight': [50000], 'other': [50000]}}"
+    blobs = Path(constants.HF_HUB_CACHE).glob("*/blobs/*")
+    assert sum(blob.stat().st_size for blob in blobs) < 1000
+    fetch_checkpoint(NAME)
+    assert fetch_checkpoint(NAME, vet).name == NAME  # nothing is left to download
+
+
+def test_a_header_that_cannot_be_read_is_left_to_the_download(hub):
+    hub.repositories[NAME] = WHOLE | {"model.safetensors": b"<html>Sign in</html>"}
+    with pytest.raises(StartupError, match="damaged"):
+        fetch_checkpoint(NAME, vet=pytest.fail)
+
+
 def test_unknown_and_gated_models_say_what_to_do(hub):
     assert "check the name" in refusal("acme/missing")
     hub.gated.add(NAME)

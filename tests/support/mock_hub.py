@@ -74,7 +74,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_file(self, path, content):
         hub = self.server
-        wanted = re.match(r"bytes=(\d+)-", self.headers["Range"] or "")
+        wanted = re.match(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
+        if wanted and wanted[2] and hub.honours_ranges:  # a look at a header
+            self._reply(206, content[int(wanted[1]) : int(wanted[2]) + 1])
+            return
         first = int(wanted[1]) if wanted and hub.honours_ranges else 0
         hub.downloads.append((path, first))
         body = sent = content[first:]

@@ -8,13 +8,14 @@ step has one cohort of all that are decoding, and a few more for prompts.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.models.qwen3_next.modeling_qwen3_next import l2norm, torch_chunk_gated_delta_rule
+
+from model.compute.network import Batch
 
 _COHORT_SIZE = 32  # its states are gathered, at 2 MB each in the published models
 _CHUNK = 64  # tokens whose updates are solved together
@@ -25,21 +26,42 @@ class Cohort:
     slots: Tensor  # [sequences]
     counts: Tensor  # [sequences]: their new tokens
     rows: Tensor  # [sequences, most new tokens]: places in the batch; padding is one past its end
+    fresh: Tensor | None  # bool [sequences]: which start from nothing, unless none does
+
+    def gather(self, states: Tensor) -> Tensor:
+        """A copy of these sequences' rows of `states`."""
+        own = states.index_select(0, self.slots)
+        if self.fresh is not None:
+            own.masked_fill_(self.fresh.view(-1, *[1] * (own.dim() - 1)), 0)
+        return own
 
 
-def form_cohorts(query_starts: list[int], slots: list[int], device: torch.device) -> list[Cohort]:
-    by_length = defaultdict(list)
-    for slot, (start, end) in zip(slots, pairwise(query_starts), strict=True):
-        if end > start:  # Lengths within a factor of two go together, which bounds the padding.
-            by_length[(end - start - 1).bit_length()].append((slot, start, end - start))
-    cohorts = []
-    for members in by_length.values():
-        for first in range(0, len(members), _COHORT_SIZE):
-            own_slots, starts, counts = torch.tensor(members[first : first + _COHORT_SIZE]).T
-            offsets = torch.arange(int(counts.max()))
-            rows = (starts[:, None] + offsets).where(offsets < counts[:, None], query_starts[-1])
-            cohorts.append(Cohort(own_slots.to(device), counts.to(device), rows.to(device)))
-    return cohorts
+def form_cohorts(batch: Batch, device: torch.device) -> list[Cohort]:
+    """Every sequence has a token at least. A batch of just one each is not read, for GPU graphs."""
+    assert batch.states is not None
+    slots, starts = batch.states.to(device).long(), batch.query_starts.to(device).long()
+    counts, padding = starts.diff(), len(batch.tokens)
+    fresh = batch.positions.to(device)[starts[:-1]] == 0
+
+    def cohort(members: slice | list[int], length: int) -> Cohort:
+        offsets = torch.arange(length, device=device)
+        rows = (starts[:-1][members, None] + offsets).where(
+            offsets < counts[members, None], padding
+        )
+        needless = device.type == "cpu" and not fresh[members].any()
+        return Cohort(slots[members], counts[members], rows, None if needless else fresh[members])
+
+    if len(slots) == padding:
+        return [cohort(part, 1) for part in _parts(len(slots))]
+    lengths, alike = counts.tolist(), defaultdict(list)
+    for sequence, length in enumerate(lengths):
+        alike[(length - 1).bit_length()].append(sequence)  # so that padding is under a half
+    groups = [members[part] for members in alike.values() for part in _parts(len(members))]
+    return [cohort(members, max(lengths[n] for n in members)) for members in groups]
+
+
+def _parts(count: int) -> list[slice]:
+    return [slice(first, first + _COHORT_SIZE) for first in range(0, count, _COHORT_SIZE)]
 
 
 class DeltaNet(nn.Module):
@@ -95,7 +117,7 @@ class DeltaNet(nn.Module):
         )
         query, key = (l2norm(x.unflatten(-1, (-1, net.head_k_dim))) for x in (query, key))
         value = value.unflatten(-1, (-1, net.head_v_dim))
-        memories = self._memories.index_select(0, cohort.slots)
+        memories = cohort.gather(self._memories)
         if length == 1:
             out = _one_token(memories, query, key, value, strength, decay)
         else:
@@ -112,7 +134,7 @@ class DeltaNet(nn.Module):
 
     def _convolve(self, cohort: Cohort, mixed: Tensor) -> Tensor:
         length, kept = mixed.shape[1], len(self._taps) - 1
-        window = torch.cat([self._histories[cohort.slots], mixed], dim=1)
+        window = torch.cat([cohort.gather(self._histories), mixed], dim=1)
         last = cohort.counts[:, None] + torch.arange(kept, device=mixed.device)
         self._histories[cohort.slots] = window.take_along_dim(last[..., None], dim=1)
         out = mixed * self._taps[kept]

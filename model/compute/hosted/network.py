@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from model.compute.hosted.attention import PagedAttention, page
-from model.compute.hosted.delta import Cohort, DeltaNet, form_cohorts
+from model.compute.hosted.delta import DeltaNet, form_cohorts
 from model.compute.hosted.filling import Filler
 from model.compute.hosted.skeleton import build_skeleton, context_length
 from model.compute.kernels.backend import BLOCK_SIZE, Backend, Step
@@ -67,7 +67,7 @@ class HostedNetwork:
     def forward(self, batch: Batch, abandoned: Callable[[], bool] = never) -> Tensor | None:
         device = self._backend.device
         step = self._backend.prepare(Step(batch, None, self._pool))
-        cohorts = self._prepare_states(batch) if self._delta_nets else []
+        cohorts = form_cohorts(batch, device) if self._delta_nets else []
         hidden = self._embedding.rows(batch.tokens)[None]
         angles = self._rotary(hidden, batch.positions.to(device)[None])
         for index, layer in enumerate(self._layers):
@@ -93,12 +93,3 @@ class HostedNetwork:
             else:
                 place = len(self._attentions)
                 self._attentions[index] = page(layer.self_attn, place, self._backend, token, angles)
-
-    def _prepare_states(self, batch: Batch) -> list[Cohort]:
-        assert batch.states is not None
-        starts, slots = batch.query_starts.tolist(), batch.states.tolist()
-        positions = batch.positions.tolist()
-        for slot, start, end in zip(slots, starts, starts[1:], strict=False):
-            if start < end and positions[start] == 0:
-                self._states[slot].zero_()
-        return form_cohorts(starts, slots, self._backend.device)

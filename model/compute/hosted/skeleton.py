@@ -48,6 +48,9 @@ def build_skeleton(config: Mapping[str, Any]) -> Any:
             f"The architecture {config['model_type']!r} is not supported as it is configured: "
             f"it has {stranger}, which Tercet can't batch. Choose another model."
         )
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            _check_router(module)
     return model.eval()
 
 
@@ -58,6 +61,16 @@ def context_length(model: Any) -> int:
         return int(stated)
     original = rope.get("original_max_position_embeddings") or stated
     return int(max(stated, original * (rope.get("factor") or 1)))
+
+
+def _check_router(router: Any) -> None:
+    """transformers would fail only at the first token, and the worker with it."""
+    experts, chosen = router.num_experts, router.top_k
+    if not isinstance(chosen, int) or not 0 < chosen <= experts:
+        raise unusable(f"num_experts_per_tok is {chosen}, of {experts} experts")
+    groups, kept = getattr(router, "num_group", 1), getattr(router, "topk_group", 1)
+    if not (groups and kept and 0 < kept <= groups <= max(1, experts // 2)) or experts % groups:
+        raise unusable(f"{experts} experts can't form an n_group of {groups} to keep {kept} of")
 
 
 def _stranger(model: Any) -> str | None:

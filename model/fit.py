@@ -1,0 +1,71 @@
+"""Whether a model will run here, asked before its weights are downloaded.
+
+Only torch knows which device and kernels a worker would get, and the server never imports it. So
+a short-lived process gives the answer, by the worker's own arithmetic. Where there is no answer
+the download goes ahead, and the worker judges for itself.
+"""
+
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from model.errors import StartupError
+from model.protocol import Launch
+
+logger = logging.getLogger("tercet")
+
+_PATIENCE = 300  # seconds; importing torch from a cold network disk can take minutes
+
+
+class Described(msgspec.Struct, frozen=True):
+    """A tensor, as a safetensors header has it."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+class Question(msgspec.Struct, frozen=True):
+    name: str
+    launch: Launch  # whose folder has config.json
+    tensors: dict[str, Described]
+
+
+class Answer(msgspec.Struct, frozen=True):
+    runs: bool
+    message: str
+
+
+def check_fit(launch: Launch, name: str, folder: Path, tensors: Mapping[str, object]) -> None:
+    """Log that the model will fit, or raise `StartupError` with what would."""
+    try:
+        described = msgspec.convert(tensors, dict[str, Described])
+        answer = _ask(
+            Question(name, msgspec.structs.replace(launch, folder=str(folder)), described)
+        )
+    except (OSError, subprocess.SubprocessError, msgspec.DecodeError) as error:
+        logger.warning("Can't tell yet whether %s will fit (%s).", name, type(error).__name__)
+        return
+    if not answer.runs:
+        raise StartupError(answer.message)
+    logger.info("%s", answer.message)
+
+
+def _ask(question: Question) -> Answer:
+    # -P and the path see to it that `model` is ours, whatever the working directory holds.
+    path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", "model.compute.fit"],
+        input=msgspec.json.encode(question),
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))},
+        timeout=_PATIENCE,
+        check=True,
+    )
+    # A library may have printed something first.
+    return msgspec.json.decode(child.stdout.rpartition(b"\n")[2], type=Answer)

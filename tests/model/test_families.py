@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+from model.errors import StartupError
+from model.families import Kind, admit
+from model.text.text_model import TextModel
+from tests.support.shared import third_party
+from tests.support.tiny_text import write_text_side
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({}, "None is not supported"),
+        ({"model_type": "mamba"}, "'mamba' is not supported"),
+        ({"model_type": ["llama"]}, "not supported"),
+        ({"model_type": "llama"}, "vocab_size"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"model_type": "kimi_k2", "quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ({"model_type": "gpt_oss", "quantization_config": "yes"}, "unknown method"),
+        ({"model_type": "gpt_oss", "layer_types": ["linear_attention"]}, "linear_attention"),
+        ({"model_type": "qwen3_moe", "layer_types": "full_attention"}, "not a list"),
+        ({"model_type": "qwen3_5", "text_config": {"layer_types": ["mamba"]}}, "mamba"),
+        ({"model_type": "glm4_moe", "hidden_act": "gelu"}, "gelu"),
+        ({"model_type": "deepseek_v4", "compress_ratios": [0, 7]}, "compress_ratios"),
+        (
+            {"model_type": "idefics3", "scale_factor": 1, "text_config": {"model_type": "gemma"}},
+            "gemma",
+        ),
+    ],
+)
+def test_what_no_network_runs_is_refused_by_name(config, cause):
+    with pytest.raises(StartupError, match=cause) as refusal:
+        admit(config)
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "method", "kind"),
+    [
+        ("gpt_oss", "mxfp4", Kind.HOSTED),
+        ("minimax_m2", "fp8", Kind.HOSTED),
+        ("deepseek_v4", "fp8", Kind.DEEPSEEK_V4),
+    ],
+)
+def test_published_quantizations_are_admitted(model_type, method, kind):
+    assert (
+        admit({"model_type": model_type, "quantization_config": {"quant_method": method}}) is kind
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "template", "format"),
+    [
+        ("qwen3_moe", "Qwen3", "hermes"),
+        ("qwen3_moe", "Qwen3-Coder", "qwen3_xml"),
+        ("qwen3_next", "Qwen3-Instruct-2507", "hermes"),
+        ("qwen3_5", "Qwen3.5-think", "qwen3_xml"),
+        ("qwen3_5_moe", "Qwen3.6", "qwen3_xml"),
+        ("glm4_moe", "GLM-4.6", "glm"),
+        ("minimax_m2", "MiniMax-M2", "minimax_m2"),
+        ("gpt_oss", "gpt-oss", "harmony"),
+        ("deepseek_v3", "deepseek-ai-DeepSeek-V3.1", "deepseek_v31"),
+        ("kimi_k2", "moonshotai-Kimi-K2", "kimi_k2"),
+    ],
+)
+def test_a_familys_tool_format_needs_no_flag(tmp_path, model_type, template, format):
+    source = third_party(f"vectors/templates/{template}.jinja").read_text()
+    write_text_side(tmp_path, template=source, model_type=model_type)
+    assert admit(json.loads((tmp_path / "config.json").read_text())) is Kind.HOSTED
+    text = TextModel.load(tmp_path)
+    assert (text.syntax.name, text.warnings) == (format, ())
