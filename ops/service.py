@@ -7,9 +7,11 @@ import resource
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import NoReturn
 
 import trio
+from msgspec.structs import replace
 
 from actors.engine import Blueprint, LocalEngine, open_engine
 from actors.ingress.access import Access, Keys
@@ -23,6 +25,7 @@ from actors.scheduler.policy import Limits
 from actors.worker.process import open_process
 from model.checkpoint import fetch_checkpoint
 from model.errors import StartupError
+from model.fit import check_fit
 from model.protocol import Launch
 from model.sampling import Defaults, model_sampling
 from model.text.text_model import TextModel
@@ -39,17 +42,9 @@ _OPEN_FILES = 2**16
 
 def draw_blueprint(settings: Settings) -> Blueprint:
     """Find or download the model, and load its text side."""
-    checkpoint = fetch_checkpoint(settings.model)
-    text = TextModel.load(
-        checkpoint.folder,
-        format=settings.format,
-        chat_template=settings.chat_template,
-        tool_aliases=settings.tool_aliases,
-        image_size=settings.image_size,
-    )
     launch = Launch(
-        folder=str(checkpoint.folder),
-        stop_tokens=tuple(text.stop_tokens),
+        folder="",
+        stop_tokens=(),
         quantize=settings.quantize,
         dtype=settings.dtype,
         device=settings.device,
@@ -62,6 +57,15 @@ def draw_blueprint(settings: Settings) -> Blueprint:
         kv_disk_dir=str(settings.cache_dir / "kv"),
         weights_dir=str(settings.cache_dir / "weights"),
     )
+    checkpoint = fetch_checkpoint(settings.model, vet=partial(check_fit, launch))
+    text = TextModel.load(
+        checkpoint.folder,
+        format=settings.format,
+        chat_template=settings.chat_template,
+        tool_aliases=settings.tool_aliases,
+        image_size=settings.image_size,
+    )
+    launch = replace(launch, folder=str(checkpoint.folder), stop_tokens=tuple(text.stop_tokens))
     sampling = [settings.defaults.as_sampling(), model_sampling(checkpoint.generation_config)]
     if checkpoint.name == DEFAULT_MODEL:
         sampling.append(DEFAULT_MODEL_SAMPLING)
