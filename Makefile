@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 KERNELS := setup.py $(wildcard model/compute/kernels/cpu/*.cpp model/compute/kernels/cpu/*.h)
 
-.PHONY: serve test e2e lint constraints
+.PHONY: gpu-check serve test e2e lint constraints
 
 serve: .venv/.installed
 	@exec $(BIN)/tercet serve $(MODEL) $(ARGS)
@@ -14,6 +14,10 @@ test: .venv/.installed-dev
 
 e2e: .venv/.installed-dev
 	$(BIN)/pytest -m e2e $(ARGS)
+
+# Needs a GPU, and no network: BIN=/path/to/bin uses an environment that is already there.
+gpu-check: $(if $(filter .venv/bin,$(BIN)),.venv/.installed-dev)
+	$(BIN)/python -m benchmarks.gpu --test $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

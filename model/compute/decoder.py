@@ -114,7 +114,8 @@ class _Builder(Generic[L, S]):
         return self._backend.vocabulary(matrix)
 
     def norm(self, name: str, size: int) -> Norm:
-        return Norm(self._weights.vector(f"{name}.weight", size), self._architecture.norm_epsilon)
+        weight = self._weights.vector(f"{name}.weight", size).to(self._backend.device)
+        return Norm(weight, self._architecture.norm_epsilon)
 
     def attention_block(self, layer: int) -> Callable[[Tensor, S], None]:
         shape, heads, dim = self._architecture, self.heads, self.heads.dim
