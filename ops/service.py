@@ -1,6 +1,5 @@
 """The server's life, whoever hosts it: load the model, serve it, and end if that fails."""
 
-import gc
 import logging
 import os
 import resource
@@ -24,6 +23,7 @@ from actors.pipeline import Engine, Pipeline
 from actors.scheduler.policy import Limits
 from actors.worker.process import open_process
 from model.checkpoint import fetch_checkpoint
+from model.collector import settle_collector
 from model.errors import StartupError
 from model.fit import check_fit
 from model.protocol import Launch
@@ -110,8 +110,7 @@ class Service:
     async def serve_model(self, address: str | None = None) -> None:
         await self.storage.store.open()
         async with self._open_engine() as engine:
-            # What is loaded by now stays for good, so the collector need never walk it again.
-            gc.freeze()
+            settle_collector()
             pipeline = Pipeline(engine, share_cache=self.settings.share_cache)
             pipeline.observers.append(self._metrics.observe)
             self.console.watch(pipeline)

@@ -208,8 +208,10 @@ class Settings(BaseSettings):
     """Let `tercet console` attach, by a Unix socket that only this user can open."""
     console_dir: Folder | None = None
     """The folder for that socket; by default the user's runtime folder, or the systemd unit's."""
-    console_history: ByteSize = Field(ByteSize(64 * 2**20), ge=0)
-    """Memory for the console's finished requests, prompts included; 0 keeps none."""
+    console_history: ByteSize = Field(
+        default_factory=lambda given: ByteSize((16 if given.get("upstream") else 64) * 2**20), ge=0
+    )
+    """Memory for the console's finished requests: 64MiB, or 16MiB in a gateway; 0 keeps none."""
     console_capture: Folder | None = None
     """A folder in which to keep finished requests too, prompts included, across restarts."""
     console_capture_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(256 * 2**20)

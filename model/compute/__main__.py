@@ -10,6 +10,7 @@ import sys
 import threading
 from contextlib import suppress
 
+from model.collector import collector_paused
 from model.compute.control import Controls
 from model.compute.pipes import Outbox
 
@@ -32,7 +33,8 @@ def main() -> None:
 
     threading.Thread(target=listen_until_hangup, name="control", daemon=True).start()
 
-    from model.compute.worker import serve  # imports torch, which takes seconds
+    with collector_paused():
+        from model.compute.worker import serve  # imports torch, which takes seconds
 
     with suppress(EOFError, BrokenPipeError):
         serve(os.fdopen(plans, "rb"), outbox, controls)
