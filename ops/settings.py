@@ -15,6 +15,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    HttpUrl,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -79,7 +80,11 @@ def _peers(value: Any) -> Any:
         return value
     tidy = [url for each in urls if (url := str(each).strip().rstrip("/"))]
     for url in tidy:
-        if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?", url, re.ASCII):
+        try:
+            is_bare = HttpUrl(url).path == "/" and re.fullmatch(r"https?://[^\s?#@]+", url)
+        except ValidationError:
+            is_bare = False
+        if not is_bare:
             raise ValueError(f"{url!r} is not a replica's URL, such as http://10.0.0.5:8000")
     return tidy
 
