@@ -54,6 +54,7 @@ def patch_hypercorn() -> None:
     _end_streams_before_the_connection()
     _watch_behind_a_pipelined_request()
     _tune_each_connection()
+    _close_as_soon_as_the_peer_has()
     _write_at_once_if_there_is_room()
     _replace_the_socket_stream()
 
@@ -166,6 +167,19 @@ def _watch_behind_a_pipelined_request() -> None:
 
 def _transport(server: TCPServer) -> Any:
     return getattr(server.stream, "transport_stream", server.stream)
+
+
+def _close_as_soon_as_the_peer_has() -> None:
+    """The keep-alive timer outlives a hang-up, and holds the descriptor until it has run out."""
+    read_data = TCPServer._read_data
+
+    async def patched(self: TCPServer) -> None:
+        await read_data(self)
+        # A stream that ends later starts the timer again.
+        self._idle_timeout = trio.lowlevel.checkpoint  # type: ignore[method-assign]
+        await self.idle_task.stop()
+
+    TCPServer._read_data = patched  # type: ignore[method-assign]
 
 
 def _tune_each_connection() -> None:

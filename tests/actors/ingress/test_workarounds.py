@@ -9,6 +9,7 @@ import h2.settings
 import pytest
 import trio
 import trio.testing
+from hypercorn.events import RawData
 from hypercorn.trio import tcp_server
 
 from actors.ingress import workarounds
@@ -21,6 +22,7 @@ from tests.support.harness import (
 )
 from tests.support.http import BODIES, Http2, frames, post_and_hold, raw_post
 from tests.support.scripted import Endless, ScriptedWorker
+from tests.support.sockets import socket_host
 
 CHAT = "/v1/chat/completions"
 STREAM = BODIES[CHAT] | {"stream": True}
@@ -163,3 +165,31 @@ async def test_the_kernel_is_told_to_drop_a_peer_that_stops_reading(text, monkey
         milliseconds = accepted[0].getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
         await client.aclose()
     assert milliseconds == workarounds.UNREAD_SECONDS * 1000
+
+
+async def test_a_connection_that_its_client_has_closed_is_not_kept_alive(text, clock, tmp_path):
+    async with socket_host(ScriptedWorker(text), tmp_path) as host:
+        stream = host.dial()
+        await stream.send_all(b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        await trio.sleep(1)
+        assert host.serving == 1
+        await stream.aclose()
+        await trio.sleep(1)
+        assert host.serving == 0
+
+
+async def test_a_write_waits_only_for_room_and_keeps_its_place():
+    workarounds.patch_hypercorn()
+    ours, theirs = map(trio.SocketStream, trio.socket.socketpair())
+    write = tcp_server.TCPServer(None, None, None, None, ours).protocol_send
+    with pytest.raises(StopIteration):  # it ends without a turn of the loop
+        write(RawData(b"a")).send(None)
+    long, received = bytes(range(256)) * 2**13, bytearray()
+    async with ours, theirs, trio.open_nursery() as nursery:
+        nursery.start_soon(write, RawData(long))
+        await trio.testing.wait_all_tasks_blocked()
+        received += await theirs.receive_some(len(long))
+        nursery.start_soon(write, RawData(b"z"))
+        while len(received) < len(long) + 2:
+            received += await theirs.receive_some()
+    assert received == b"a" + long + b"z"
