@@ -19,7 +19,7 @@ class _Gates:
     def __init__(self, sizes: Sizes, checkpoint: Checkpoint, name: str, parts: list[int]) -> None:
         inputs = sizes.hc_mult * sizes.hidden_size
         scales = checkpoint.floats(f"{name}_scale", len(parts))
-        scales = scales.repeat_interleave(torch.tensor(parts, device=scales.device))
+        scales = torch.cat([scale.expand(part) for scale, part in zip(scales, parts, strict=True)])
         self._weight = checkpoint.floats(f"{name}_fn", sum(parts), inputs) * scales[:, None]
         self._bias = checkpoint.floats(f"{name}_base", sum(parts))
         self._epsilon = scales.new_tensor(sizes.rms_norm_eps)
