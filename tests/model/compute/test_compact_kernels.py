@@ -78,6 +78,8 @@ def test_unquantized_products_are_those_of_float32(build, stored, write, inputs,
     linear = backend_of(build, torch.bfloat16).linear(matrices, bias)
     whole = torch.cat([matrix[:] for matrix in matrices])
     assert worst_error(linear(x), x @ whole.T + bias) < 1e-5
+    if build != "torch":
+        assert torch.equal(torch.cat([linear(part) for part in x.split(4)]), linear(x))
     assert torch.equal(linear.rows(torch.tensor([136, 130]).int()), whole[[136, 130]])
 
 

@@ -6,6 +6,7 @@
 //   Source      one group of one output, as `pack` takes it
 //   ROWS        how many tokens `accumulate` can keep in registers
 //   pack, unpack, encode and accumulate
+//   SLOW_TO_WIDEN   if so, it has `widen`, whose float32 weights several tiles then share
 #pragma once
 
 #include <array>
@@ -69,6 +70,10 @@ struct FloatWeights {
   }
 };
 
+struct FloatInput {
+  float values[GROUP];
+};
+
 // Weights as the checkpoint has them, and float32 arithmetic. A kind of weights has:
 //   STEP      how many inputs of an output share a 32-bit lane
 //   floats    for a vector's outputs, the weights of one input: its step, and its place in that
@@ -77,11 +82,9 @@ template <class Kind>
 struct Unquantized {
   using Weights = Kind;
   using Source = typename Kind::Source;
+  using Input = FloatInput;
   static constexpr int ROWS = 6, STEP = Kind::STEP;
-
-  struct Input {
-    float values[GROUP];
-  };
+  static constexpr bool SLOW_TO_WIDEN = STEP > 1;
 
   static void pack(const Source& source, Weights& weights, int column) { weights.set(column, source); }
 
@@ -89,6 +92,12 @@ struct Unquantized {
     float values[GROUP];
     for (int i = 0; i < GROUP; i++) values[i] = weights.floats(i / STEP, i % STEP, column / LANES)[column % LANES];
     return load<Group>(values);
+  }
+
+  static INLINE void widen(const Weights& weights, FloatWeights<Float32Row>& wide) {
+    for (int step = 0; step < GROUP / STEP; step++)
+      UNROLL for (int i = 0; i < STEP; i++)
+        UNROLL for (int v = 0; v < 2; v++) store(wide.rows[step * STEP + i].at + v * LANES, weights.floats(step, i, v));
   }
 
   static void encode(Group group, Input& input) { store(input.values, group); }
@@ -104,3 +113,5 @@ struct Unquantized {
       }
   }
 };
+
+using Float32 = Unquantized<FloatWeights<Float32Row>>;

@@ -49,6 +49,7 @@ template <class Kind, int Scales>
 struct IntegerProducts {
   using Weights = Kind;
   static constexpr int ROWS = LANES == 8 ? 4 : 6;
+  static constexpr bool SLOW_TO_WIDEN = false;
   static constexpr int PARTS = Weights::PARTS;
   static constexpr int RUNS = BYTE_SUMS_ARE_WIDE ? PARTS : 2;  // of products, summed before widening
 

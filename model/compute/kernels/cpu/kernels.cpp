@@ -30,7 +30,7 @@ auto with_format(Precision precision, const Body& body) {
   switch (precision) {
     case Precision::INT4: return body(Quantized<Int4Weights>());
     case Precision::INT8: return body(Quantized<Int8Weights>());
-    case Precision::FLOAT32: return body(Unquantized<FloatWeights<Float32Row>>());
+    case Precision::FLOAT32: return body(Float32());
     case Precision::BFLOAT16: return body(Unquantized<FloatWeights<Bfloat16Row>>());
     case Precision::FLOAT16: return body(Unquantized<FloatWeights<Float16Row>>());
     case Precision::FP8: return body(Unquantized<Fp8Weights>());

@@ -14,6 +14,7 @@
 
 constexpr int TILE_TOKENS = 12;  // whole tiles in any format
 constexpr int PIECE_TOKENS = 4 * TILE_TOKENS;
+constexpr int UNWIDENED_TOKENS = 4;  // With more, widening and summing compete for registers.
 constexpr int STREAMS = 4;
 
 template <class Format>
@@ -151,8 +152,39 @@ __attribute__((noinline)) void multiply_tile(const Packed<Format>& weights, unsi
     UNROLL for (int v = 0; v < 2; v++) out[r].at[vector + v] = totals[r][v];
 }
 
+template <int Rows>
+__attribute__((noinline)) void add_group(const Float32::Weights& weights, const FloatInput* inputs, Group* out, int vector) {
+  Floats totals[Rows][2];
+  UNROLL for (int r = 0; r < Rows; r++)
+    UNROLL for (int v = 0; v < 2; v++) totals[r][v] = out[r].at[vector + v];
+  Float32::accumulate(totals, weights, inputs);
+  UNROLL for (int r = 0; r < Rows; r++)
+    UNROLL for (int v = 0; v < 2; v++) out[r].at[vector + v] = totals[r][v];
+}
+
+// The same sums as `multiply` makes, in the same order, but a record is widened once for all tiles.
+template <class Format>
+void multiply_widened(const Linear& linear, const Inputs& inputs, Piece piece, Group* out) {
+  const Packed<Format> weights(linear);
+  const auto* encoded = reinterpret_cast<const FloatInput*>(inputs.at(piece.first_token));
+  auto ahead = weights.lookahead(weights.index(piece.first_output) + STREAMS, 1);
+  alignas(CACHE_LINE) Float32::Weights wide;
+  std::fill_n(out, piece.tokens, Group{});
+  for (int column = 0; column < piece.outputs; column += PANEL)
+    for (int g = 0; g < inputs.groups; g++) {
+      ahead.fetch();
+      Format::widen(weights[weights.index(piece.first_output + column, g)], wide);
+      for (int t = 0; t < piece.tokens; t += Format::ROWS)
+        with_constant<Format::ROWS>(piece.tokens - t, [&](auto rows) {
+          add_group<decltype(rows)::value>(wide, encoded + t * inputs.groups + g * Format::ROWS, out + t, column / LANES);
+        });
+    }
+}
+
 template <class Format>
 void multiply(const Linear& linear, const Inputs& inputs, Piece piece, Group* out) {
+  if constexpr (Format::SLOW_TO_WIDEN)
+    if (piece.tokens > UNWIDENED_TOKENS) return multiply_widened<Format>(linear, inputs, piece, out);
   constexpr int ROWS = Format::ROWS;
   const Packed<Format> weights(linear);
   // Several tiles share out the fetching of the next panel, so memory is busy for as long as they are.
@@ -162,7 +194,7 @@ void multiply(const Linear& linear, const Inputs& inputs, Piece piece, Group* ou
   const auto* encoded = reinterpret_cast<const typename Format::Input*>(inputs.at(piece.first_token));
   for (int column = 0; column < piece.outputs; column += PANEL)
     for (int t = 0; t < piece.tokens; t += ROWS)
-      with_constant<ROWS>(piece.tokens - t, [&](auto rows) {
+      with_constant<Format::SLOW_TO_WIDEN ? UNWIDENED_TOKENS : ROWS>(piece.tokens - t, [&](auto rows) {
         multiply_tile<Format, decltype(rows)::value>(weights, weights.index(piece.first_output + column),
                                                      encoded + t * inputs.groups, inputs.groups, ahead, out + t,
                                                      column / LANES);
