@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter as Tally
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate, pairwise
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -16,6 +16,7 @@ from actors.engine import EngineStatistics, LocalEngine
 from actors.ingress.app import Route
 from actors.ingress.routes import Routes
 from actors.job import Job
+from actors.scheduler.policy import SchedulerStatistics
 from actors.trace import Mark, Trace
 from wire import errors
 from wire.events import Completed, Failed, Started, Usage
@@ -92,6 +93,7 @@ class Metrics(Collector):
         if isinstance(pipeline.engine, LocalEngine):
             now = pipeline.engine.statistics()
             yield from _of_local_engine(now)
+            yield from _of_handovers(now.scheduler)
             running, waiting = now.scheduler.running, now.scheduler.waiting
             usage = now.scheduler.cache.held_blocks / now.scheduler.cache.blocks
         else:
@@ -145,9 +147,23 @@ def _of_local_engine(now: EngineStatistics) -> Iterator[Metric]:
     yield Counter("tercet_generated_tokens", "Tokens generated.", now.detokenizer.tokens)
     yield Counter("tercet_preemptions", "Replies sent back to the queue.", scheduler.preemptions)
     yield Counter("tercet_worker_restarts", "Restarts of the worker.", now.worker.restarts)
+    labels = ["block_size", "num_gpu_blocks"]
+    geometry = Gauge("vllm:cache_config_info", "The KV blocks' size and number.", labels=labels)
+    geometry.add_metric([str(cache.block_tokens), str(cache.blocks)], 1)
+    yield geometry
 
 
-def _by(label: str, name: str, help: str, tally: Tally[str]) -> Metric:
+def _of_handovers(now: SchedulerStatistics) -> Iterator[Metric]:
+    out, into = now.exports, now.imports
+    yield Gauge("tercet_handover_holds", "Prompts whose KV waits for a peer.", out.holds)
+    yield Counter("tercet_handover_expired_holds", "Those that no peer released.", out.expired)
+    yield Counter("tercet_handover_sent_bytes", "KV read for peers.", out.bytes_read)
+    yield Gauge("tercet_handover_transfers", "Prompts whose KV is arriving.", into.under_way)
+    yield Counter("tercet_handover_received_bytes", "KV taken from peers.", into.bytes_written)
+    yield _by("outcome", "tercet_handovers", "Offers of a prompt's KV.", into.outcomes)
+
+
+def _by(label: str, name: str, help: str, tally: Mapping[str, int]) -> Metric:
     counter = Counter(name, help, labels=[label])
     for value, count in tally.items():
         counter.add_metric([value], count)

@@ -34,7 +34,8 @@ class Courier:
         try:
             peer = await self.peers.find(self.replica)
         except PeerFailed as fault:
-            return self._give_up(fault)
+            self._give_up(fault)
+            return
         with wanted:
             await self.arrival.decided.wait()
             pieces = in_pieces(self.arrival.wanted, self.worker)

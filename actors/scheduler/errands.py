@@ -1,4 +1,4 @@
-"""Reads and writes of KV that belong to no sequence. They ride in plans, first come first served."""
+"""Reads and writes of KV that belong to no sequence. They ride in plans, in order."""
 
 from collections import deque
 from collections.abc import Callable

@@ -28,7 +28,7 @@ Outcome = Literal["received", "unneeded", "refused", "failed", "abandoned"]
 @dataclass(frozen=True, slots=True)
 class ImportStatistics:
     under_way: int
-    outcomes: Mapping[Outcome, int]
+    outcomes: Mapping[str, int]
     bytes_written: int
 
 
@@ -51,7 +51,7 @@ class Imports:
             return
         for index, arrival in job.caller.handover.arrivals.items():
             offer, prompt = arrival.offer, prompts[index] if index < len(prompts) else None
-            if (
+            if not arrival.over and (
                 prompt is None
                 or offer.position >= len(prompt.tokens)
                 or offer.digest != digest_of(self._worker, prompt, job.caller, offer.position)
@@ -104,7 +104,8 @@ class Imports:
             self.end(arrival, "failed")
 
     def statistics(self) -> ImportStatistics:
-        return ImportStatistics(len(self._intakes), dict(self.outcomes), self._bytes_written)
+        outcomes: dict[str, int] = dict(self.outcomes.items())
+        return ImportStatistics(len(self._intakes), outcomes, self._bytes_written)
 
     def _close(self, arrival: Arrival) -> None:
         if intake := self._intakes.pop(arrival, None):
