@@ -1,4 +1,4 @@
-"""The detokenizer's loop: each step's tokens become events in their jobs' own channels."""
+"""The detokenizer's loop: each step's tokens become events for their jobs' readers."""
 
 import logging
 from dataclasses import dataclass
@@ -41,26 +41,25 @@ class DetokenizerActor:
                     self._replies.pop(job, None)
                     job.abort(InternalError())
                     events = [Failed(InternalError())] if isinstance(update, Retired) else []
-                job.deliver(events)
+                job.deliver(events, now)
 
     def statistics(self) -> DetokenizerStatistics:
         return DetokenizerStatistics(len(self._replies), self._tokens)
 
     def _translate(self, job: Job, update: Update, now: float) -> list[Event]:
-        match update, self._replies.get(job):
-            case Generated(chunks=chunks), Reply() as reply:
-                tokens = sum(len(chunk.tokens) for chunk in chunks)
-                self._tokens += tokens
-                job.trace.generated_tokens += tokens
-                return reply.feed(chunks, now)
-            case Accepted(submission=submission, warm_tokens=warm_tokens), _:
-                self._replies[job] = Reply(submission, self._text)
-                return self._replies[job].start(warm_tokens)
-            case Retired() as retired, Reply() as reply:
-                del self._replies[job]
-                job.trace.repairs = reply.repairs
-                return [reply.end(retired, now)]
-            case Retired(error=error), None:  # it was never accepted, or its reply has failed
-                return [Failed(error or InternalError())]
-            case _:
+        reply = self._replies.get(job)
+        if isinstance(update, Generated):
+            if reply is None:  # it has failed
                 return []
+            for chunk in update.chunks:
+                self._tokens += len(chunk.tokens)
+                job.trace.generated_tokens += len(chunk.tokens)
+            return reply.feed(update.chunks, now)
+        if isinstance(update, Accepted):
+            reply = self._replies[job] = Reply(update.submission, self._text)
+            return reply.start(update.warm_tokens)
+        if reply is None:  # it was never accepted, or has failed
+            return [Failed(update.error or InternalError())]
+        del self._replies[job]
+        job.trace.repairs = reply.repairs
+        return [reply.end(update, now)]

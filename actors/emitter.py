@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import groupby
+from operator import attrgetter
 
 import trio
 
@@ -16,6 +17,12 @@ from wire.sse import Frame
 logger = logging.getLogger("tercet.emitter")
 
 Write = Callable[[list[Frame]], Awaitable[None]]
+
+_TEXT_OF_DELTA: dict[type, Callable[[Event], str]] = {
+    TextDelta: attrgetter("text"),
+    ReasoningDelta: attrgetter("text"),
+    CallArguments: attrgetter("fragment"),
+}
 
 
 async def emit_whole(events: Events, encoder: Encoder) -> Json:
@@ -63,10 +70,9 @@ def _fail(events: Events) -> Failed:
 
 def _merge(events: Iterable[Event]) -> Iterator[Event]:
     """Join neighbouring deltas, so that an emitter which is behind has less to do, not more."""
-    for (kind, choice), run in groupby(events, lambda e: (type(e), getattr(e, "choice", 0))):
-        if kind is TextDelta or kind is ReasoningDelta:
-            yield kind(choice, "".join(event.text for event in run))  # type: ignore[union-attr]
-        elif kind is CallArguments:
-            yield CallArguments(choice, "".join(e.fragment for e in run))  # type: ignore[union-attr]
-        else:
-            yield from run
+    for kind, alike in groupby(events, type):
+        if (text_of := _TEXT_OF_DELTA.get(kind)) is None:
+            yield from alike
+            continue
+        for choice, run in groupby(alike, attrgetter("choice")):
+            yield kind(choice, "".join(map(text_of, run)))

@@ -3,8 +3,8 @@
 Whatever must reach the scheduler at once is a mark on the handle and a wake-up, and not a message:
 a mark can't block, meet a full channel, or overtake the submission that it refers to.
 
-Events return through the job's own bounded channel. The scheduler spends one credit on each update
-that it sends towards that channel, and the reader gives it back; a job without credit is paused.
+Events gather in the job until its reader takes them. The scheduler spends one credit on each update
+that it sends their way, and the reader gives it back; a job without credit is paused.
 So no shared actor ever waits for a client.
 """
 
@@ -17,18 +17,16 @@ from typing import Literal, Self
 import trio
 
 from actors.handover.handles import Handover
-from actors.trace import Mark, Trace
+from actors.trace import Mark, Outcome, Trace
 from wire.errors import ApiError
-from wire.events import Completed, Event, Failed, Started
+from wire.events import Event, Failed, Started
 from wire.request import Json, Request
 
 CREDIT = 64
-# Updates that need no credit: those of steps in flight when it ran out, and the last one.
-_RESERVE = 16
 # A write costs far more than the tokens in it. So readers share a budget of writes, and when there
 # are many, or the model is very fast, each takes several steps' tokens at a time.
 _READS_A_SECOND = 1000
-_LONGEST_REST_SECONDS = 0.25
+_LONGEST_REST_SECONDS = 0.4  # as long as a step may take
 
 
 class Priority(IntEnum):
@@ -65,7 +63,10 @@ class Job:
         self.stopped: set[int] = set()  # choices that met a stop string
         self.credit = CREDIT
         self._notify = notify
-        self._send, self._receive = trio.open_memory_channel[Sequence[Event]](CREDIT + _RESERVE)
+        self._unread: list[Event] = []
+        self._unread_updates = 0
+        self._reader = trio.lowlevel.ParkingLot()
+        self._ended = trio.Event()
 
     def abort(self, cause: ApiError) -> None:
         """End the job. A reader that is still there gets `cause` as its last event."""
@@ -91,22 +92,33 @@ class Job:
     def paused(self) -> bool:
         return self.credit <= 0
 
-    def deliver(self, events: Sequence[Event]) -> None:
-        """Pass on what one update came to."""
-        if events:
-            self.trace.record(events, trio.current_time())
-            self._send.send_nowait(events)
-        else:
+    def deliver(self, events: Sequence[Event], now: float | None = None) -> None:
+        """Pass on what one update came to. Who delivers many at once need read the clock once."""
+        if not events:
             self._refund(1)
+            return
+        self.trace.record(events, trio.current_time() if now is None else now)
+        if not self._unread:
+            self._reader.unpark()
+        self._unread += events
+        self._unread_updates += 1
+        if isinstance(events[-1], Outcome):
+            self._ended.set()
 
     async def collect(self) -> list[Event]:
         """Wait for events, and take all that have gathered."""
-        events = list(await self._receive.receive())
-        behind = self._receive.statistics().current_buffer_used
-        for _ in range(behind):
-            events += self._receive.receive_nowait()
-        self._refund(1 + behind)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if not self._unread:
+            await self._reader.park()
+        events, updates = self._unread, self._unread_updates
+        self._unread, self._unread_updates = [], 0
+        self._refund(updates)
         return events
+
+    async def let_gather(self, until: float) -> None:
+        """Wait for a moment, or for the last event if that comes sooner."""
+        with trio.move_on_at(until):
+            await self._ended.wait()
 
     def _refund(self, credit: int) -> None:
         was_paused = self.paused
@@ -123,7 +135,7 @@ class Events:
         self.id = job.id
         self.trace = job.trace
         self.started = first[0]
-        self.outcome: Completed | Failed | None = None
+        self.outcome: Outcome | None = None
         self._job = job
         self._unread = first
         self._readers = readers
@@ -144,12 +156,12 @@ class Events:
         if self.outcome is not None:
             raise StopAsyncIteration
         if trio.current_time() < self._rest_until:
-            await trio.sleep_until(self._rest_until)
+            await self._job.let_gather(self._rest_until)
         events = self._unread or await self._job.collect()
         self._unread = []
         if self.trace.output_times:  # the first token never waits
             rest = min(len(self._readers) / _READS_A_SECOND, _LONGEST_REST_SECONDS)
             self._rest_until = trio.current_time() + rest
-        if isinstance(events[-1], Completed | Failed):
+        if isinstance(events[-1], Outcome):
             self.outcome = events[-1]
         return events

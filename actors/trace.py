@@ -9,6 +9,9 @@ from model.text.prompt import Prompt
 from wire.events import Completed, Event, Failed, Started
 from wire.request import Json
 
+Outcome = Completed | Failed  # a request's last event
+_NO_OUTPUT = Started | Outcome
+
 
 class Mark(Enum):
     ARRIVED = "arrived"
@@ -44,15 +47,16 @@ class Trace:
     seed: int | None = None
     upstream_request: Json | None = None
     upstream_reply: list[str] = field(default_factory=list)
-    outcome: Completed | Failed | None = None  # as its reader left it
+    outcome: Outcome | None = None  # as its reader left it
 
     def mark(self, mark: Mark, now: float) -> None:
         self.marks.setdefault(mark, now)
 
     def record(self, events: Sequence[Event], now: float) -> None:
         self.events += events
-        if not isinstance(events[0], Started | Completed | Failed):
-            self.mark(Mark.FIRST_TOKEN, now)
+        if not isinstance(events[0], _NO_OUTPUT):
+            if not self.output_times:
+                self.mark(Mark.FIRST_TOKEN, now)
             self.output_times.append(now)
-        if isinstance(events[-1], Completed | Failed):
+        if isinstance(events[-1], Outcome):
             self.mark(Mark.RETIRED, now)
