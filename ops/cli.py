@@ -14,7 +14,7 @@ from ops.settings import Settings, load_settings
 
 def serve(model: str | None = None, /, **flags: Any) -> None:
     """Serve a model. Each option is also a TERCET_* variable, and a key of the --config file."""
-    from ops.standalone import run_server
+    from ops.startup import run_server
 
     run_server(load_settings(**flags, **({} if model is None else {"model": model})))
 

@@ -6,15 +6,17 @@ import os
 import signal
 import socket
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 import trio
 from hypercorn.config import Config
 from hypercorn.trio import serve
 
+from actors.engine import Blueprint
 from actors.ingress.access import is_loopback
+from actors.worker.actor import OpenLink
 from model.errors import StartupError
-from ops.logs import configure_logging
-from ops.service import Service
+from ops.service import Service, draw_blueprint
 from ops.settings import Settings
 
 logger = logging.getLogger("tercet")
@@ -23,15 +25,17 @@ _BACKLOG = 2048
 _LAST_FRAMES_SECONDS = 4.0
 
 
-def run_server(settings: Settings) -> None:
-    configure_logging(settings.log_format, settings.log_level)
+async def serve_alone(settings: Settings, open_link: OpenLink) -> None:
+    def draw(settings: Settings) -> Blueprint:
+        return replace(draw_blueprint(settings), open_link=open_link)
+
     # Before the download, so that a busy port is not found out minutes later.
     listener = listen(settings.host, settings.port)
     has_guard = settings.api_key or settings.api_keys or settings.allow_keyless
     if not has_guard and not is_loopback(listener.getsockname()[0]):
         advice = "give it an --api-key, or --allow-keyless on a network that you trust"
         raise StartupError(f"On {settings.host} anyone could use this server; {advice}.")
-    trio.run(serve_until_signalled, Service(settings), listener)
+    await serve_until_signalled(Service(settings, draw), listener)
 
 
 def listen(host: str, port: int) -> socket.socket:

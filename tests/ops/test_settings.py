@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from model.errors import StartupError
-from ops import standalone
+from ops import startup
 from ops.cli import create_cli
 from ops.settings import DEFAULT_MODEL, Settings, load_settings
 
@@ -14,7 +14,7 @@ TOML = 'port = 1\nhost = "file"\nkv-memory = "2GiB"\n\n[defaults]\ntemperature =
 def serve(monkeypatch):
     def run(*arguments):
         seen = []
-        monkeypatch.setattr(standalone, "run_server", seen.append)
+        monkeypatch.setattr(startup, "run_server", seen.append)
         create_cli()(["serve", *arguments], result_action="return_value", exit_on_error=False)
         return seen[0]
 
