@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import httpx
-import psutil
 import trio
 
-from benchmarks.text_server import SMOLLM2, Bystander, client_of
+from benchmarks.bystander import Bystander
+from benchmarks.server import SMOLLM2, Running, running
 from ops.bench.client import Server
 from ops.bench.prompts import Prompts
 from ops.bench.rounds import Session
@@ -56,8 +56,7 @@ def like_a_crowd(prompts: Prompts, count: int) -> Iterator[Json]:
 
 async def beside_live_requests(client: httpx.Client) -> None:
     async with httpx.AsyncClient(timeout=300, trust_env=False) as http:
-        key = client.headers.get("authorization", "").removeprefix("Bearer ")
-        server = Server(http, str(client.base_url), None, key)
+        server = Server(http, str(client.base_url), None, None)
         session = await Session.open([server], 0)
         episode = Episode(server, Prompts(session.corpus, session.calibration, "batches"), 0)
 
@@ -83,7 +82,7 @@ async def beside_live_requests(client: httpx.Client) -> None:
     )
 
 
-def at_full_size(client: httpx.Client, server: psutil.Process) -> None:
+def at_full_size(client: httpx.Client, server: Running) -> None:
     params = {"model": "any", "max_tokens": 8, "messages": [{"role": "user", "content": FILLER}]}
     encoded = json.dumps(params)
 
@@ -96,9 +95,9 @@ def at_full_size(client: httpx.Client, server: psutil.Process) -> None:
         yield b"]}"
 
     with Bystander(client) as stream:
-        began, cpu_before = time.perf_counter(), sum(server.cpu_times()[:2])
+        began, cpu_before = time.perf_counter(), server.cpu_seconds()
         path = f"{MESSAGE_BATCHES}/{call(client, 'POST', MESSAGE_BATCHES, content=body())['id']}"
-        accepted, cpu = time.perf_counter(), sum(server.cpu_times()[:2]) - cpu_before
+        accepted, cpu = time.perf_counter(), server.cpu_seconds() - cpu_before
     print(f"100,000 requests of 2 KB accepted in {accepted - began:.1f} s (goal: 20)")
     print(f"The server process's CPU time meanwhile, the live stream's included: {cpu:.1f} s")
     print(
@@ -115,20 +114,20 @@ def at_full_size(client: httpx.Client, server: psutil.Process) -> None:
         size = sum(map(len, content.iter_raw()))
     seconds = time.perf_counter() - began
     print(f"A file of {size / 1e6:.0f} MB uploaded, made a batch and downloaded in {seconds:.1f} s")
-    print(f"The server process's peak memory: {peak_memory(server) / 1e6:.0f} MB (goal: 500)")
+    print(f"The server process's peak memory: {peak_megabytes(server):.0f} MB (goal: 500)")
 
 
-def peak_memory(process: psutil.Process) -> int:
-    with open(f"/proc/{process.pid}/status") as status:  # noqa: PTH123
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+def peak_megabytes(server: Running) -> float:
+    with open(f"/proc/{server.process.pid}/status") as status:  # noqa: PTH123
+        line = next(line for line in status if line.startswith("VmHWM"))
+    return int(line.split()[1]) * 1024 / 1e6
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=SMOLLM2.format("135M"))
     model = parser.parse_args().model
-    with tempfile.TemporaryDirectory() as folder, client_of(model, data_dir=folder) as client:
-        (server,) = psutil.Process().children()
+    with running(model) as server, server.client() as client:
         trio.run(beside_live_requests, client)
         at_full_size(client, server)
 

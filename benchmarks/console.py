@@ -13,30 +13,23 @@ import signal
 import struct
 import subprocess
 import sys
-import tempfile
 import termios
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from statistics import fmean, median, stdev
 
-import httpx
 import psutil
 
-from ops.client import Server, start_server
+from benchmarks.server import SMOLLM2, Running, running
 
 STREAMS, REQUESTS, TOKENS = 4, 4, 48
 SYSTEM = "You are a careful coding agent. Read a file before you edit it, and run the tests. " * 25
-
-
-@dataclass(frozen=True)
-class Subject:
-    server: Server
-    process: psutil.Process  # the one with the event loop, and not the worker
 
 
 @dataclass(frozen=True)
@@ -48,9 +41,8 @@ class Burst:
 Timed = Callable[[], Burst]
 
 
-def burst(subject: Subject) -> Burst:
+def burst(server: Running) -> Burst:
     """Both servers generate the very same tokens."""
-    server = subject.server
 
     def ask(number: int) -> None:
         messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": str(number)}]
@@ -59,20 +51,20 @@ def burst(subject: Subject) -> Burst:
             "/v1/chat/completions", json=body | {"stream": True, "seed": 1}
         ).raise_for_status()
 
-    http = httpx.Client(base_url=server.url, headers=server.headers, timeout=60, trust_env=False)
-    with http, ThreadPoolExecutor(STREAMS) as pool:
-        subject.process.cpu_percent()
+    with server.client() as http, ThreadPoolExecutor(STREAMS) as pool:
+        server.process.cpu_percent()
         began = time.perf_counter()
         list(pool.map(ask, range(REQUESTS)))
         speed = REQUESTS * TOKENS / (time.perf_counter() - began)
-        return Burst(speed, subject.process.cpu_percent())
+        return Burst(speed, server.process.cpu_percent())
 
 
 @contextmanager
-def interface(columns: int, rows: int) -> Iterator[psutil.Process]:
+def interface(folder: Path, columns: int, rows: int) -> Iterator[psutil.Process]:
     master, slave = os.openpty()
     fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
     env = os.environ | {"TERM": "xterm-256color", "COLORTERM": "truecolor"}
+    env["TERCET_CONSOLE_DIR"] = str(folder)
     command = [sys.executable, "-m", "tercet", "console"]
     process = subprocess.Popen(command, env=env, stdin=slave, stdout=slave, stderr=slave)
     os.close(slave)
@@ -118,27 +110,19 @@ def report(name: str, peer: str, pairs: list[tuple[Burst, Burst]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure what the console costs a server.")
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default=SMOLLM2.format("135M"))
     parser.add_argument("--seconds", type=float, default=210)
     arguments = parser.parse_args()
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        os.environ |= {"TERCET_CONSOLE_DIR": folder, "TERCET_DATA_DIR": f"{folder}/data"}
-        servers = []
-        for enabled in ("false", "true"):
-            os.environ["TERCET_CONSOLE"] = enabled
-            server = stack.enter_context(start_server(arguments.model))
-            newest = max(psutil.Process().children(), key=psutil.Process.create_time)
-            servers.append(Subject(server, newest))
-            burst(servers[-1])  # so that the prompts are cached
-        off, on = servers
+    with running(arguments.model, "--no-console") as off, running(arguments.model) as on:
+        for server in (off, on):
+            burst(server)  # so that the prompts are cached
         seconds = arguments.seconds
         report(
             "None attached",
             "--no-console",
             alternate(partial(burst, on), partial(burst, off), seconds / 3),
         )
-        with interface(150, 42) as console:
+        with interface(on.folder, 150, 42) as console:
 
             def after(sent: signal.Signals) -> Burst:
                 console.send_signal(sent)

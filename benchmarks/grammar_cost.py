@@ -11,7 +11,8 @@ import time
 
 import httpx
 
-from benchmarks.text_server import SMOLLM2, Bystander, client_of
+from benchmarks.bystander import Bystander
+from benchmarks.server import SMOLLM2, running
 from wire.request import Json
 
 _TOKENS = 64
@@ -82,8 +83,8 @@ def main() -> None:
     parser.add_argument("--model", default=SMOLLM2.format("360M"))
     parser.add_argument("--format", default="deepseek_v4")
     arguments = parser.parse_args()
-    settings = {"format": arguments.format, "speculate": "false", "log_level": "warning"}
-    with client_of(arguments.model, **settings) as client:
+    flags = ("--format", arguments.format, "--no-speculate")
+    with running(arguments.model, *flags) as server, server.client() as client:
         first_grammar(client)
         for label, body in _REQUESTS.items():
             compare(client, label, body)

@@ -18,7 +18,8 @@ from itertools import count
 import httpx
 from tokenizers import Tokenizer
 
-from benchmarks.text_server import SMOLLM2, Bystander, client_of
+from benchmarks.bystander import Bystander
+from benchmarks.server import SMOLLM2, running
 from model.checkpoint import fetch_checkpoint
 from wire.request import Json
 
@@ -109,7 +110,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMOLLM2.format("135M"))
     model = parser.parse_args().model
     tokenizer = Tokenizer.from_file(str(fetch_checkpoint(model).folder / "tokenizer.json"))
-    with client_of(model, speculate="false", log_level="warning") as client:
+    with running(model, "--no-speculate") as server, server.client() as client:
         prompt = tokenizer.decode(client.post("/tokenize", json=chat()).json()["tokens"], False)
         with Bystander(client) as stream:
             start = time.perf_counter()

@@ -1,0 +1,60 @@
+"""A server with the default settings, over a worker that keeps no KV and repeats one word."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+from actors.engine import Blueprint
+from actors.scheduler.policy import Limits
+from benchmarks.server import SMOLLM2
+from model.checkpoint import fetch_text_side
+from model.protocol import FromWorker, Launch, Output, Plan, Ready, Result, ToWorker
+from model.text.text_model import TextModel
+from ops.logs import configure_logging
+from ops.service import Service
+from ops.settings import Settings, load_settings
+from ops.standalone import listen, serve_until_signalled
+
+WORD = " whale"
+MOST_STREAMS = 1000
+
+
+class NullLink:
+    def __init__(self, text: TextModel) -> None:
+        self._ready = Ready(32, 60_000, 200_000, text.vocabulary.size, "null", 100_000)
+        [self._token] = text.vocabulary.encode(WORD)
+        self._send, self._receive = trio.open_memory_channel[ToWorker](8)
+
+    async def send(self, message: ToWorker) -> None:
+        if isinstance(message, Launch | Plan):
+            await self._send.send(message)
+
+    async def receive(self) -> FromWorker:
+        plan = await self._receive.receive()
+        if not isinstance(plan, Plan):
+            return self._ready
+        token = [self._token]
+        outputs = [Output(a.sequence, a.start + a.count, token * a.sample) for a in plan.advance]
+        return Result(plan.epoch, plan.step, outputs, 1e-6)
+
+
+def draw_blueprint(settings: Settings) -> Blueprint:
+    text = TextModel.load(fetch_text_side(SMOLLM2.format("135M")).folder)
+
+    @asynccontextmanager
+    async def open_link() -> AsyncIterator[NullLink]:
+        yield NullLink(text)
+
+    return Blueprint("null", text, Launch("", ()), open_link, limits=Limits(MOST_STREAMS))
+
+
+def main() -> None:
+    settings = load_settings()
+    configure_logging(settings.log_format, settings.log_level)
+    listener = listen(settings.host, settings.port)
+    trio.run(serve_until_signalled, Service(settings, draw_blueprint), listener)
+
+
+if __name__ == "__main__":
+    main()
