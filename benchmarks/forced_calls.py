@@ -16,7 +16,7 @@ from itertools import count, islice
 import httpx
 import jsonschema
 
-from benchmarks.text_server import SMOLLM2, client_of
+from benchmarks.server import SMOLLM2, running
 from wire.request import Json
 
 FORMATS = ("hermes", "qwen3_xml", "deepseek_v4")
@@ -148,7 +148,7 @@ def main() -> None:
     arguments = parser.parse_args()
     failed = False
     for format in arguments.formats:
-        with client_of(arguments.model, format=format, log_level="warning") as client:
+        with running(arguments.model, "--format", format) as server, server.client() as client:
             tally = sample(client, arguments.calls)
         print(f"{format:12} {tally.valid} of {tally.finished} valid; {tally.cut} more were cut")
         for fault in tally.invalid:
