@@ -68,12 +68,12 @@ class Preparer:
         )
         return Submission(job, prompts, constraints, sampling)
 
-    def render(self, request: Request) -> Prompt:
+    def render(self, request: Request, checkpoint: Callable[[], None]) -> Prompt:
         """Give the prompt that a request with one source would have, even if it doesn't fit."""
         (source,) = request.sources
         limit = counting_limit(self._ready.context_length)
         if self.viewer and isinstance(source, Conversation):
-            source = self.viewer.inspect(source)
+            source = self.viewer.inspect(source, None, checkpoint)
         return self._render(self._with_defaults(source), request, limit)
 
     def _with_defaults(self, source: Source) -> Source:
@@ -168,9 +168,8 @@ class TokenizerActor:
 
     async def render(self, request: Request) -> Prompt:
         request = await self.download(request)
-        return await trio.to_thread.run_sync(
-            self._preparer.render, request, limiter=self._threads, abandon_on_cancel=True
-        )
+        work = partial(self._preparer.render, request, trio.from_thread.check_cancelled)
+        return await trio.to_thread.run_sync(work, limiter=self._threads, abandon_on_cancel=True)
 
     def statistics(self) -> TokenizerStatistics:
         return TokenizerStatistics(self._threads.borrowed_tokens, self._prompts, self._tokens)

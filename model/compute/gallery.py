@@ -57,9 +57,8 @@ class Album:
 
 
 class Gallery:
-    def __init__(self, network: object, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, network: object) -> None:
         self._network = network
-        self._clock = clock
         self._recent: OrderedDict[bytes, Tensor] = OrderedDict()  # the oldest first
         self._deadline: float | None = None  # of this step's slice, once that has begun
         self._is_abandoned: Callable[[], bool] = never
@@ -109,9 +108,9 @@ class Gallery:
         if self._is_abandoned():
             return False
         if self._deadline is None:
-            self._deadline = self._clock() + _SLICE_SECONDS
+            self._deadline = time.monotonic() + _SLICE_SECONDS
             return True
-        return self._clock() < self._deadline
+        return time.monotonic() < self._deadline
 
     def _remember(self, key: bytes, rows: Tensor) -> Tensor:
         self._recent[key] = rows

@@ -1,6 +1,8 @@
 """Idefics3 and SmolVLM: a SigLIP tower that turns a tile into embeddings, and our dense decoder."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ from model.architecture import read_architecture
 from model.compute.decoder import Decoder
 from model.compute.gallery import Encoding
 from model.compute.kernels.backend import Backend, L, Linear, S
+from model.compute.kernels.native import NativeBackend
 from model.compute.network import Network
 from model.compute.weights import Weights
 from model.idefics3 import Idefics3, TowerShape, read_idefics3
@@ -19,6 +22,7 @@ from model.idefics3 import Idefics3, TowerShape, read_idefics3
 TEXT_ROOT = "model.text_model"
 _TOWER_ROOT = "model.vision_model"
 _CONNECTOR = "model.connector.modality_projection.proj.weight"
+_GELU_ROWS = 64  # at a time, so that they stay in the cache from one operator to the next
 
 
 def load(
@@ -89,7 +93,8 @@ class _Tower:
         )
         self._layers = [build.layer(index) for index in range(shape.num_hidden_layers)]
         self._norm = build.norm("post_layernorm")
-        self._approximation = "tanh" if shape.hidden_act == "gelu_pytorch_tanh" else "none"
+        self._gelu = _tanh_gelu if shape.hidden_act == "gelu_pytorch_tanh" else _exact_gelu
+        self._crew = _Crew(backend)
 
     def encode(self, pixels: bytes) -> Encoding:
         """Returns [patches across, patches across, hidden]."""
@@ -98,7 +103,8 @@ class _Tower:
             hidden += layer.output(self._attend(layer.qkv(layer.attention_norm(hidden))))
             yield
             inner = layer.up(layer.mlp_norm(hidden))
-            hidden += layer.down(functional.gelu(inner, approximate=self._approximation))
+            self._crew.share(self._gelu, [inner], _GELU_ROWS)
+            hidden += layer.down(inner)
             yield
         across = self._shape.patches_across
         return self._norm(hidden).view(across, across, -1)
@@ -110,10 +116,43 @@ class _Tower:
         return torch.addmm(self._patch_bias, patches / 127.5 - 1, self._patch_weight)
 
     def _attend(self, qkv: Tensor) -> Tensor:
-        heads = qkv.view(1, len(qkv), 3, self._shape.num_attention_heads, -1)
-        q, k, v = heads.permute(2, 0, 3, 1, 4)  # each [1, heads, patches, head_dim]
-        attended = functional.scaled_dot_product_attention(q, k, v)
-        return attended[0].transpose(0, 1).flatten(1).contiguous()
+        projected = qkv.view(len(qkv), 3, self._shape.num_attention_heads, -1)
+        out = qkv.new_empty(projected[:, 0].shape)
+        self._crew.share(_attend, [*projected.permute(1, 2, 0, 3), out.transpose(0, 1)], 1)
+        return out.flatten(1)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+    """Each is [heads, patches, head_dim]."""
+    q, k, v = (x.contiguous()[None] for x in (q, k, v))
+    out.copy_(functional.scaled_dot_product_attention(q, k, v)[0])
+
+
+def _tanh_gelu(x: Tensor) -> None:
+    """As (1 + tanh(u)) / 2 = sigmoid(2u), which torch computes in half the time on a CPU."""
+    scale = 2 * math.sqrt(2 / math.pi)
+    x.mul_(x.square().mul_(0.044715 * scale).add_(scale).mul_(x).sigmoid_())
+
+
+def _exact_gelu(x: Tensor) -> None:
+    x.copy_(functional.gelu(x))
+
+
+class _Crew:
+    """Beside the native kernels torch has one thread, as its others would spin. These sleep."""
+
+    def __init__(self, backend: Backend[Any, Any]) -> None:
+        self._pool: ThreadPoolExecutor | None = None
+        if isinstance(backend, NativeBackend):
+            self._pool = ThreadPoolExecutor(backend.threads, "tower")
+
+    def share(self, work: Callable[..., None], tensors: Iterable[Tensor], rows: int) -> None:
+        """Do `work` on the tensors, in place, perhaps in pieces of this many rows."""
+        if self._pool is None:
+            work(*tensors)
+        else:
+            pieces = (torch.split(tensor, rows) for tensor in tensors)
+            list(self._pool.map(torch.inference_mode()(work), *pieces))
 
 
 class _Builder:

@@ -84,7 +84,8 @@ class Tiling:
     @property
     def description(self) -> str:
         most = self.grid(1, 1).tiles
-        return f"scaled to {self.size} pixels, in at most {most} tiles of {self.tile_tokens} tokens"
+        tiles = f"up to {most} tiles" if most > 1 else "one tile"
+        return f"scaled to {self.size} pixels, as {tiles} of {self.tile_tokens} tokens"
 
     def grid(self, width: int, height: int, detail: str | None = None) -> Grid:
         # A ratio is always width over height: the rounding decides a pixel, or a row of tiles.

@@ -1,0 +1,133 @@
+"""No test here opens a connection: the hosts are a transport's, under names that can't resolve."""
+
+import httpx
+import pytest
+import trio
+
+from actors import downloads
+from actors.downloads import Downloader
+from model.errors import StartupError
+from model.text.images.picture import MAX_BYTES, MAX_IMAGES
+from ops.settings import load_settings
+from tests.support.prompts import conversation, user
+from wire.request import Image, Request
+
+HOSTS = "Pictures.invalid, *.cdn.invalid,store.invalid:9000"
+URL = "https://pictures.invalid/a.png"
+MEBIBYTE = bytes(2**20)
+
+
+class Web:
+    def __init__(self, answer):
+        self.asked = []
+        self._answer = answer
+
+    async def fetch(self, *urls):
+        hosts = load_settings(image_hosts=HOSTS).image_hosts
+        downloader = Downloader(hosts, lambda: httpx.MockTransport(self._handle))
+        request = await downloader.fill(Request((conversation(user("See", *map(Image, urls))),)))
+        return request.sources[0].messages[0].content[1:]
+
+    def _handle(self, request):
+        self.asked.append(request)
+        return self._answer(request)
+
+
+def streamed(*pieces, seconds=0, status=200, **headers):
+    async def content():
+        for piece in pieces:
+            await trio.sleep(seconds)
+            yield piece
+
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    return lambda request: httpx.Response(status, headers=headers, content=content())
+
+
+def redirect(location):
+    return streamed(status=302, location=location)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "HTTP://PICTURES.invalid/a",
+        "https://pictures.invalid:443/a",
+        "https://a.b.cdn.invalid/a",
+        "http://store.invalid:9000/a",
+    ],
+)
+async def test_a_listed_host_is_asked_once_for_each_url(url):
+    web = Web(streamed(b"fi", b"le"))
+    first, inline, second = await web.fetch(url, "data:,inline", url)
+    assert (first.data, second.data, inline) == (b"file", b"file", Image("data:,inline"))
+    assert len(web.asked) == 1
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://other.invalid/a",
+        "https://pictures.invalid:8443/a",
+        "http://pictures.invalid:443/a",
+        "https://sub.pictures.invalid/a",
+        "https://pictures.invalid.other.invalid/a",
+        "https://pictures.invalid@other.invalid/a",
+        "https://other.invalid/#@pictures.invalid",
+        "https://cdn.invalid/a",
+        "https://notcdn.invalid/a",
+        "https://store.invalid/a",
+        "https:///a",
+    ],
+)
+async def test_any_other_host_is_refused_unasked(url):
+    web = Web(streamed(b"file"))
+    (image,) = await web.fetch(url)
+    assert (image.fault, web.asked) == ("its host is not among the server's --image-hosts", [])
+
+
+async def test_a_redirect_is_followed_among_listed_hosts_with_nothing_of_the_first():
+    hops = iter([redirect("/b"), redirect("//x.cdn.invalid/c"), streamed(b"file")])
+    web = Web(lambda request: next(hops)(request))
+    (image,) = await web.fetch("https://ann:secret@pictures.invalid/a?signature=1")
+    assert (image.data, web.asked[-1].url) == (b"file", "https://x.cdn.invalid/c")
+    assert set(web.asked[-1].headers) == {"host", "accept", "accept-encoding", "user-agent"}
+
+
+def unreachable(request):
+    raise httpx.ConnectError("refused")
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause", "asked"),
+    [
+        (redirect("https://other.invalid/"), "the host that it redirects to is not among", 1),
+        (redirect("ftp://pictures.invalid/a"), "the host that it redirects to is not among", 1),
+        (redirect("https://pictures.invalid:port/"), "is not valid", 1),
+        (redirect(URL), "redirects more than 3 times", 4),
+        (streamed(b"secret", status=404), "answered with status 404", 1),
+        (streamed(b"small", content_encoding="gzip"), "Content-Encoding", 1),
+        (streamed(content_length=str(MAX_BYTES + 1)), "over 32 MiB", 1),
+        (streamed(*[MEBIBYTE] * 33), "over 32 MiB", 1),
+        (streamed(*[b"."] * 100, seconds=1), "not fetched within 20 s", 1),
+        (unreachable, "the connection to its host failed (ConnectError)", 1),
+    ],
+)
+async def test_a_failure_names_its_cause(autojump_clock, answer, cause, asked):
+    web = Web(answer)
+    (image,) = await web.fetch(URL)
+    assert cause in image.fault and len(web.asked) == asked
+    assert trio.current_time() <= downloads.SECONDS
+
+
+async def test_a_requests_images_are_bounded_together():
+    urls = [f"{URL}?{number}" for number in range(MAX_IMAGES + 20)]
+    web = Web(streamed(MEBIBYTE))
+    images = await web.fetch(*urls)
+    assert sum(len(image.data) for image in images) == 64 * 2**20
+    assert len(web.asked) == MAX_IMAGES
+
+
+@pytest.mark.parametrize("hosts", ["*", "https://pictures.invalid", "pictures.invalid/a", "a,,b"])
+def test_the_setting_takes_only_hosts(hosts):
+    with pytest.raises(StartupError, match=r"--image-hosts.* is not a host"):
+        load_settings(image_hosts=hosts)

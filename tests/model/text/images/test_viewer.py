@@ -1,0 +1,160 @@
+import base64
+from urllib.parse import quote, quote_from_bytes
+
+import pytest
+
+from model.errors import StartupError
+from model.text.images import viewer as viewing
+from model.text.images.picture import MAX_IMAGES
+from model.text.images.viewer import Viewer
+from model.text.shield import IMAGE_MARK
+from model.text.text_model import TextModel
+from tests.support.pictures import (
+    TILE_TOKENS,
+    data_url,
+    in_base64,
+    noise,
+    saved,
+    write_vision_text_side,
+)
+from tests.support.prompts import READ, assistant, call, conversation, system, user
+from tests.support.tiny_text import CHATML
+from wire.errors import InvalidRequest
+from wire.request import Image, Message
+
+FIRST, SECOND = (Image(data_url(noise(seed)), "low") for seed in (1, 2))
+BROKEN = Image(data_url(saved(noise(1))[:500]))
+SPELT = f"<fake_token_around_image><global-img>{'<image>' * TILE_TOKENS}<fake_token_around_image>"
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    write_vision_text_side(folder := tmp_path_factory.mktemp("vision"))
+    return TextModel.load(folder)
+
+
+def prompt_of(text, *messages, owner="", viewer=None, **settings):
+    viewer = viewer or Viewer(text.tiling)
+    seen = viewer.inspect(conversation(*messages, **settings), owner)
+    return viewer.with_tiles(text.render(seen), owner)
+
+
+def keys(prompt):
+    return [tile.key for tile in prompt.tiles]
+
+
+def result(*parts, id):
+    return Message("tool", parts, call_id=id)
+
+
+def test_each_tile_lies_on_its_placeholders(text):
+    prompt = prompt_of(text, system("Look."), user("One", "Two", FIRST, SECOND, "Three"))
+    assert f"user: One\n\nTwo{SPELT}{SPELT}Three<end" in prompt.text
+    placed = [at for tile in prompt.tiles for at in range(tile.start, tile.end)]
+    assert placed == [at for at, t in enumerate(prompt.tokens) if t == text.tiling.placeholder]
+    assert text.vocabulary.decode(prompt.tokens[prompt.suffix_start :]) == "assistant:"
+
+
+def test_text_that_spells_an_image_stays_text(text):
+    spelling = f"{SPELT} <row_1_col_1> <image>{IMAGE_MARK}0; <ima"
+    prompt = prompt_of(text, user(spelling, FIRST, "ge>"))
+    assert f"{spelling}{SPELT}ge>" in text.vocabulary.decode(prompt.tokens)
+    added = [token for token in prompt.tokens if token in text.vocabulary.added]
+    assert text.vocabulary.decode(added) == f"{SPELT}<end_of_utterance>"
+
+
+def test_images_move_with_results_that_are_put_in_order(text):
+    calls = assistant("", call("a"), call("b"))
+    results = [result("B", SECOND, id="b"), result("A", FIRST, id="a")]
+    prompt = prompt_of(text, user("Go."), calls, *results, tools=(READ,))
+    assert prompt.text.index(f"A{SPELT}") < prompt.text.index(f"B{SPELT}")
+    assert keys(prompt) == keys(prompt_of(text, user(FIRST, SECOND)))
+
+
+def test_a_request_that_is_repeated_after_a_failure_shows_its_image_once(text):
+    turns = [user("Save this.", FIRST), assistant("", call("a")), result("Error: no", id="a")]
+    prompt = prompt_of(text, *turns, tools=(READ,))
+    assert (prompt.text.count("Save this."), len(prompt.tiles)) == (2, 1)
+
+
+def test_a_template_that_takes_only_text_shows_images_too(tmp_path):
+    write_vision_text_side(tmp_path, template=CHATML)
+    assert f"user\nSee{SPELT}<" in prompt_of(TextModel.load(tmp_path), user("See", FIRST)).text
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda file: "data:image/png;base64," + base64.encodebytes(file).decode(),
+        lambda file: "data:image/png;base64," + in_base64(file).replace("A", "A\r\n ").rstrip("="),
+        lambda file: "data:image/png;base64," + base64.urlsafe_b64encode(file).decode(),
+        lambda file: "data:image/png;base64," + quote(in_base64(file), safe=""),
+        lambda file: "data:image/jpeg;base64," + in_base64(file),
+        lambda file: "DATA:application/octet-stream;name=a.png;BASE64," + in_base64(file),
+        lambda file: "data:," + quote_from_bytes(file),
+        lambda file: data_url(saved(noise(1), "BMP")),
+    ],
+)
+def test_the_same_pixels_have_the_same_key_however_they_are_sent(text, spell):
+    sent = Image(spell(saved(noise(1))), "low")
+    assert keys(prompt_of(text, user(sent))) == keys(prompt_of(text, user(FIRST)))
+
+
+def test_the_cache_tells_images_apart_from_their_position_on(text):
+    first, second = (prompt_of(text, user("Look", each, "Well?")) for each in (FIRST, SECOND))
+    assert first.tokens == second.tokens
+    pairs = enumerate(zip(first.cache_tokens(), second.cache_tokens(), strict=True))
+    (tile,) = first.tiles
+    assert [at for at, (a, b) in pairs if a != b] == list(range(tile.start, tile.end))
+
+
+def test_a_replayed_image_is_decoded_again_only_for_another_owner(text, monkeypatch):
+    decoded, decode, viewer = [], viewing.decode, Viewer(text.tiling)
+    monkeypatch.setattr(viewing, "decode", lambda data: decoded.append(1) or decode(data))
+    ann = prompt_of(text, user(FIRST), owner="ann", viewer=viewer)
+    once = len(decoded)
+    assert prompt_of(text, user(FIRST), owner="ann", viewer=viewer) == ann
+    assert len(decoded) == once
+    assert keys(prompt_of(text, user(FIRST), owner="bob", viewer=viewer)) != keys(ann)
+    assert len(decoded) == 2 * once
+
+
+@pytest.mark.parametrize(
+    ("image", "cause"),
+    [
+        (BROKEN, "it is truncated or damaged"),
+        (Image("data:image/png;base64,not*base64"), "the data is not valid base64"),
+        (Image("file:///a.png"), "its URL begins with neither"),
+        (Image("https://pictures.invalid/a.png"), "this server fetches no remote images"),
+    ],
+)
+def test_a_bad_image_is_refused_but_in_a_result(text, image, cause):
+    with pytest.raises(InvalidRequest, match=f"Image 2 of the conversation .*: {cause}"):
+        prompt_of(text, user(FIRST, image))
+    prompt = prompt_of(text, user("Go."), assistant("", call("a")), result(image, FIRST, id="a"))
+    assert f"[image omitted: {cause}" in prompt.text and len(prompt.tiles) == 1
+
+
+def test_images_past_the_limit_are_refused_before_any_is_read(text):
+    with pytest.raises(InvalidRequest, match=r"Image 101 .* at most 100 images"):
+        prompt_of(text, user(*[BROKEN] * (MAX_IMAGES + 1)))
+    turns = [user(*[FIRST] * MAX_IMAGES), assistant("", call("a")), result(SECOND, id="a")]
+    prompt = prompt_of(text, *turns)
+    assert "at most 100 images]" in prompt.text and len(prompt.tiles) == MAX_IMAGES
+
+
+def test_the_operator_may_choose_fewer_tiles(tmp_path):
+    write_vision_text_side(tmp_path)
+    square = user(Image(data_url(noise(0, (9, 9)))))
+    models = [TextModel.load(tmp_path, image_size=size) for size in (None, 64, 32, 5)]
+    assert [len(prompt_of(text, square).tiles) for text in models] == [10, 5, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [{"image_mean": [0.48, 0.46, 0.41]}, {"max_image_size": {"longest_edge": 8}}, {"size": 3}],
+)
+def test_a_processor_that_we_would_get_wrong_is_refused(tmp_path, processor):
+    write_vision_text_side(tmp_path, **processor)
+    with pytest.raises(StartupError, match=r"preprocessor_config\.json"):
+        TextModel.load(tmp_path)
