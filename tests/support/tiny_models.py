@@ -93,11 +93,14 @@ def _centre(name):
 
 def _build(model_type, settings):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers.initialization import no_init_weights
 
-    if model_type not in _MULTIMODAL:
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
-    tied = settings.get("tie_word_embeddings", False)
-    config = AutoConfig.for_model(
-        model_type, text_config=settings, vision_config=dict(_ENCODER), tie_word_embeddings=tied
-    )
-    return AutoModelForImageTextToText.from_config(config)
+    auto = AutoModelForCausalLM
+    if model_type in _MULTIMODAL:
+        auto, tied = AutoModelForImageTextToText, settings.get("tie_word_embeddings", False)
+        parts = {"text_config": settings, "vision_config": dict(_ENCODER)}
+        settings = parts | {"tie_word_embeddings": tied}
+    with no_init_weights():  # Each is about to be drawn again.
+        model = auto.from_config(AutoConfig.for_model(model_type, **settings))
+    model.tie_weights()
+    return model

@@ -5,6 +5,7 @@ about as many new tokens form a cohort, which is padded to one length and comput
 step has one cohort of all that are decoding, and a few more for prompts.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from model.compute.network import Batch
 
 _COHORT_SIZE = 32  # its states are gathered, at 2 MB each in the published models
 _CHUNK = 64  # tokens whose updates are solved together
+# Without its wrapper, which would take another package's kernel, unchecked, wherever one is found.
+_delta_rule = inspect.unwrap(torch_chunk_gated_delta_rule)
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +124,7 @@ class DeltaNet(nn.Module):
         if length == 1:
             out = _one_token(memories, query, key, value, strength, decay)
         else:
-            out, memories = torch_chunk_gated_delta_rule(
+            out, memories = _delta_rule(
                 *(query, key, value),
                 g=decay,
                 beta=strength,

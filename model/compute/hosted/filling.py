@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from model.compute.footprint import KEPT_WIDE
-from model.compute.kernels.backend import Activation, Backend, Expert, Linear, Mixture
+from model.compute.hosted.parts import Experts, Projection, leaner
+from model.compute.kernels.backend import Activation, Backend, Expert, Linear
 from model.compute.kernels.reference import activate
 from model.compute.stored import StoredTensor
 from model.compute.weights import Weights
@@ -18,25 +19,6 @@ from model.families import Hosted
 
 _PREFIXES = ("model.language_model", "model")  # the first is that of multimodal checkpoints
 _EXPERT_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
-
-
-class Projection(nn.Module):
-    def __init__(self, linear: Linear, in_features: int) -> None:
-        super().__init__()
-        self.in_features = in_features
-        self._linear = linear
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._linear(x.reshape(-1, self.in_features)).view(*x.shape[:-1], -1)
-
-
-class Experts(nn.Module):
-    def __init__(self, mixture: Mixture) -> None:
-        super().__init__()
-        self._mixture = mixture
-
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        return self._mixture(x.contiguous(), chosen.int().contiguous(), weights.contiguous())
 
 
 class Filler:
@@ -64,7 +46,7 @@ class Filler:
             setattr(module, name, self._tensor(f"{path}.{name}", *buffer.shape))
         for name, child in list(module.named_children()):
             setattr(module, name, self.fill(child, f"{path}.{name}"))
-        return module
+        return leaner(module) if type(module).__name__.endswith("RMSNorm") else module
 
     def _published(self, name: str) -> str:
         published = name.replace(".mlp.", f".{self._family.experts_block}.")
