@@ -1,16 +1,15 @@
 """The emitter, one for each request: neutral events become one dialect's reply."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from itertools import groupby
-from operator import attrgetter
+from collections.abc import Awaitable, Callable
 
 import trio
 
 from actors.job import Events
+from wire.deltas import merged
 from wire.dialect import Encoder
 from wire.errors import ApiError, InternalError
-from wire.events import CallArguments, Event, Failed, ReasoningDelta, TextDelta
+from wire.events import Failed
 from wire.request import Json
 from wire.sse import Frame
 
@@ -18,18 +17,12 @@ logger = logging.getLogger("tercet.emitter")
 
 Write = Callable[[list[Frame]], Awaitable[None]]
 
-_TEXT_OF_DELTA: dict[type, Callable[[Event], str]] = {
-    TextDelta: attrgetter("text"),
-    ReasoningDelta: attrgetter("text"),
-    CallArguments: attrgetter("fragment"),
-}
-
 
 async def emit_whole(events: Events, encoder: Encoder) -> Json:
     events.trace.call_ids = encoder.call_ids
     try:
         async for gathered in events:
-            for event in _merge(gathered):
+            for event in merged(gathered):
                 if isinstance(event, Failed):
                     raise event.error
                 encoder.feed(event)
@@ -52,7 +45,7 @@ async def emit_stream(events: Events, encoder: Encoder, write: Write, keep_alive
         try:
             if gathered is None:
                 frames += encoder.keep_alive()
-            for event in _merge(gathered or ()):
+            for event in merged(gathered or ()):
                 frames += encoder.feed(event)
         except Exception:
             frames += encoder.feed(_fail(events))
@@ -66,13 +59,3 @@ def _fail(events: Events) -> Failed:
     logger.exception("%s failed in its encoder", events.id)
     events.outcome = failure = Failed(InternalError())
     return failure
-
-
-def _merge(events: Iterable[Event]) -> Iterator[Event]:
-    """Join neighbouring deltas, so that an emitter which is behind has less to do, not more."""
-    for kind, alike in groupby(events, type):
-        if (text_of := _TEXT_OF_DELTA.get(kind)) is None:
-            yield from alike
-            continue
-        for choice, run in groupby(alike, attrgetter("choice")):
-            yield kind(choice, "".join(map(text_of, run)))

@@ -45,6 +45,7 @@ class Choice:
             self.parser = ReplyParser(index, None, stop=request.stop)
         self.tokens = self.reasoning_tokens = 0
         self.finished = False
+        self._in_reasoning = self.parser.in_reasoning
         self._index = index
         self._text = text
         self._raw = job.trace.raw[index]
@@ -64,9 +65,9 @@ class Choice:
                 continue
             if self._scored:
                 events.append(Logprobs(self._index, (self._spell(chunk.scores[position]),)))
-            was_reasoning = self.parser.in_reasoning
             events += self._parse(self._decoder.feed(token))
-            self.reasoning_tokens += was_reasoning or self.parser.in_reasoning
+            was_reasoning, self._in_reasoning = self._in_reasoning, self.parser.in_reasoning
+            self.reasoning_tokens += was_reasoning or self._in_reasoning
             if self.parser.finished:
                 self.finished = True
                 return events

@@ -7,6 +7,7 @@ redirects, and no proxy or credentials from the environment: requests go to `url
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import lru_cache
 
 import httpx
 import trio
@@ -64,7 +65,7 @@ class Link:
         """Raise a `Complaint` for any status but success."""
         extensions = {"timeout": {"connect": _CONNECT_SECONDS}}
         request = httpx.Request(
-            method, url, headers=self._headers, content=content, extensions=extensions
+            method, _parsed(url), headers=self._headers, content=content, extensions=extensions
         )
         async with self._pool.borrowed() as transport:
             response = await self._send(request, transport)
@@ -116,6 +117,11 @@ async def _read_small(body: Body) -> bytes:
     while len(data) < _SMALL_BODY_BYTES and (piece := await body.read()):
         data += piece
     return bytes(data)
+
+
+@lru_cache(maxsize=16)
+def _parsed(url: str) -> httpx.URL:
+    return httpx.URL(url)
 
 
 def _silence(seconds: float) -> GatewayTimeout:

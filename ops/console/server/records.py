@@ -14,6 +14,7 @@ from ops.console.server.miss import explain_miss
 from ops.console.views import Detail, Output, Part, Row, ToolResult, Upstream
 from wire import events as ev
 from wire.compact_json import dumps_text
+from wire.deltas import merged
 from wire.errors import Cancelled, ClientGone
 from wire.request import Conversation, Infill, Message, RawText
 
@@ -159,7 +160,7 @@ def _outputs(trace: Trace) -> tuple[Output, ...]:
         outputs.setdefault(choice, Output()).parts.append(part)
         runs.append(open_runs.setdefault(choice, (part, [])))
 
-    for event in trace.events:
+    for event in merged(trace.events):
         match event:
             case ev.TextDelta(choice, text) | ev.ReasoningDelta(choice, text):
                 is_text = isinstance(event, ev.TextDelta)
