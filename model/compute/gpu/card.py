@@ -1,7 +1,7 @@
 """The GPU's memory and graphs. ROCm answers to the same names in torch."""
 
-import importlib.util
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Protocol
 
 import torch
@@ -69,7 +69,7 @@ def absence() -> str | None:
 
 def unfitness() -> str | None:
     """Why the GPU that torch has can't be used, if it can't."""
-    if importlib.util.find_spec("triton") is None:
+    if find_spec("triton") is None:
         return "Triton is not installed: pip install triton"
     if not torch.cuda.is_bf16_supported(including_emulation=False):
         return f"the {torch.cuda.get_device_name()} has no bfloat16"

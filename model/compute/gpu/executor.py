@@ -12,7 +12,7 @@ from torch import Tensor
 
 from model.compute.executor import Wanted
 from model.compute.gpu import sampling
-from model.compute.gpu.agreement import Mismatch, summary
+from model.compute.gpu.agreement import summary
 from model.compute.gpu.card import Card
 from model.compute.gpu.graphs import SIZES, DecodeGraphs
 from model.compute.gpu.transfer import upload_batch
@@ -68,17 +68,19 @@ class GpuExecutor:
         graphs = DecodeGraphs(self._network, self._card, num_blocks, num_states)
         try:
             with torch.inference_mode():
-                graphs.record(self._graph_sizes)
-        except Mismatch as mismatch:
-            self.notes += (f"WARNING: decode is slower, without graphs: {mismatch}.",)
+                wrong = graphs.record(self._graph_sizes)
         except RuntimeError as error:
-            self.notes += (
-                f"Decode is slower, as this model can't be held in graphs ({summary(error)}).",
-            )
-        else:
-            self._graphs = graphs
-            most = max(self._graph_sizes, default=0)
-            self.notes += (f"Decode steps of up to {most} sequences are replayed as graphs.",)
+            self.notes = (f"Decode is slower, as no graph can hold this model ({summary(error)}).",)
+            return
+        self._graphs = graphs
+        most = max(self._graph_sizes, default=0)
+        self.notes = (
+            f"Decode steps of up to {most} sequences are replayed as graphs.",
+            *(
+                f"WARNING: the graph for {size} sequences {fault}, so those steps do without."
+                for size, fault in wrong.items()
+            ),
+        )
 
     def forward(self, batch: Batch, abandoned: Callable[[], bool]) -> Tensor | None:
         """Never gives up: the next plan, made already, may build on this one's KV."""

@@ -6,7 +6,7 @@ ordinary sequence at position 0 with a spare block and a spare slot, so networks
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,12 +20,6 @@ from model.compute.network import Batch, Network
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
-@dataclass(frozen=True, slots=True)
-class _Graph:
-    replay: Callable[[], None]
-    hidden: Tensor  # where it leaves its result, until any graph is replayed
-
-
 class DecodeGraphs:
     """The network has a block after `num_blocks` others, and likewise a slot if it has any."""
 
@@ -33,19 +27,28 @@ class DecodeGraphs:
         self._network = network
         self._card = card
         self._spare_block, self._spare_slot = num_blocks, num_states
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[int, Callable[[], Tensor]] = {}  # a result lasts until the next replay
         rows, device = max(SIZES), card.device
         width = min(-(-network.context_length // network.block_size), num_blocks)
         self._vectors = torch.zeros(3, rows, dtype=torch.int32, device=device)
         self._tables = torch.zeros(rows, width, dtype=torch.int32, device=device)
         self._counting = torch.arange(rows + 1, dtype=torch.int32, device=device)
 
-    def record(self, sizes: tuple[int, ...]) -> None:
-        """Raises `RuntimeError` or `Mismatch`. Overwrites KV and state, so it comes first."""
+    def record(self, sizes: tuple[int, ...]) -> dict[int, Mismatch]:
+        """Raises `RuntimeError` if no graph can hold the network. Overwrites KV and state.
+
+        Returns the sizes whose graphs are wrong. Those steps are computed afresh each time, but
+        still padded, since other ranks' graphs expect sums of that size.
+        """
+        wrong = {}
         for size in sorted(sizes, reverse=True):  # the smaller reuse the memory of the larger
             self._fill(size, self._trial(size, position=0, seed=0))
             self._graphs[size] = self._recorded(size)
-            self._check(size)
+            try:
+                self._check(size)
+            except Mismatch as mismatch:
+                self._graphs[size], wrong[size] = partial(self._forward, size), mismatch
+        return wrong
 
     def forward(self, batch: Batch) -> Tensor | None:
         """None if no graph fits the batch, which is in the host's memory."""
@@ -55,11 +58,8 @@ class DecodeGraphs:
         if size is None or not decoding or batch.embedded or width > self._tables.shape[1]:
             return None
         wanted = self._fill(size, batch)
-        graph = self._graphs[size]
-        graph.replay()
-        return (
-            graph.hidden[:count] if len(wanted) == count else graph.hidden.index_select(0, wanted)
-        )
+        hidden = self._graphs[size]()
+        return hidden[:count] if len(wanted) == count else hidden.index_select(0, wanted)
 
     def _fill(self, size: int, batch: Batch) -> Tensor:
         """Returns `batch.wanted` on the device. Old entries stay past the tables' ends, unread."""
@@ -88,27 +88,26 @@ class DecodeGraphs:
         assert hidden is not None
         return hidden
 
-    def _recorded(self, size: int) -> _Graph:
+    def _recorded(self, size: int) -> Callable[[], Tensor]:
         results: list[Tensor] = []
         replay = self._card.record(lambda: results.append(self._forward(size)))
-        return _Graph(replay, results[-1])
+        hidden = results[-1]
+
+        def replayed() -> Tensor:
+            replay()
+            return hidden
+
+        return replayed
 
     def _check(self, size: int) -> None:
         """Two steps that the graph has not seen, of which the second reads what the first wrote."""
-        graph = self._graphs[size]
-        steps = [self._trial(size, position, seed=1 + position) for position in range(2)]
-        for batch in steps:
-            self._fill(size, batch)
-            graph.replay()
-        live = len(steps[0].tokens)
-        replayed = graph.hidden[:live].clone()
-        for batch in steps:
-            self._fill(size, batch)
-            computed = self._forward(size)[:live]
-        try:
-            require_close(replayed, computed, torch.bfloat16)
-        except Mismatch as mismatch:
-            raise Mismatch(f"the graph for {size} sequences {mismatch}") from None
+        results = []
+        for run in (self._graphs[size], partial(self._forward, size)):
+            for position in range(2):
+                self._fill(size, batch := self._trial(size, position, seed=1 + position))
+                hidden = run()
+            results.append(hidden[: len(batch.tokens)].clone())
+        require_close(results[0], results[1], torch.bfloat16)
 
     def _trial(self, size: int, position: int, seed: int) -> Batch:
         count = min(size, self._spare_block, self._spare_slot or size)

@@ -27,6 +27,12 @@ def padded(size: int) -> int:
     return max(16, power_of_two(size))
 
 
+def rows_by_columns(width: int, elements: int = 1024) -> tuple[int, int]:
+    """A tile for rows of `width`: a piece of a long one, or several short ones."""
+    columns = min(power_of_two(width), elements)
+    return elements // columns, columns
+
+
 def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model.compute.kernels.backend import Activation, Expert
-from model.compute.kernels.triton.chip import Chip, ceiling
+from model.compute.kernels.triton.chip import Chip, ceiling, rows_by_columns
 from model.compute.kernels.triton.product import Groups, multiply
 from model.compute.kernels.triton.rowwise import activate
 from model.compute.kernels.triton.stack import load_stack
@@ -48,8 +48,12 @@ class GroupedMixture:
         gate, up = both.chunk(2, dim=1)
         inner = activate(gate, up, self._activation)
         results = multiply(inner, self._down, self._dtype, self._chip, groups)
-        _combine[(tokens, ceiling(width, _TILE))](
-            results, chosen, weights.contiguous(), out, width, experts, CHOICES=choices, TILE=_TILE
+        rows, columns = rows_by_columns(width)
+        _combine[(ceiling(tokens, rows), ceiling(width, columns))](
+            *(results, chosen, weights.contiguous(), out, tokens, width, experts),
+            CHOICES=choices,
+            ROWS=rows,
+            COLUMNS=columns,
         )
         return out
 
@@ -74,24 +78,26 @@ def _group(
     tl.store(counts + expert, count)
 
 
-@triton.jit(do_not_specialize=["experts"])
+@triton.jit(do_not_specialize=["tokens", "experts"])
 def _combine(
     results: tl.tensor,
     chosen: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
+    tokens: tl.tensor,
     width: tl.tensor,
     experts: tl.tensor,
     CHOICES: tl.constexpr,
-    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    total = tl.full((TILE,), 0.0, tl.float32)
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for choice in tl.static_range(CHOICES):
-        pair = token * CHOICES + choice
-        expert = tl.load(chosen + pair)
+        pairs = rows * CHOICES + choice
+        expert = tl.load(chosen + pairs, rows < tokens, -1)
         used = (expert >= 0) & (expert < experts)
-        result = tl.load(results + pair * width + columns, used & (columns < width), 0.0)
-        total += result.to(tl.float32) * tl.load(weights + pair, used, 0.0).to(tl.float32)
-    tl.store(out + token * width + columns, total, columns < width)
+        result = tl.load(results + pairs * width + columns, used & (columns < width), 0.0)
+        total += result.to(tl.float32) * tl.load(weights + pairs, used, 0.0).to(tl.float32)
+    tl.store(out + rows * width + columns, total, (rows < tokens) & (columns < width))

@@ -51,13 +51,13 @@ def rotate_and_store(
     pool = step.layer(attention.layer, dtype)
     norms = (attention.query_norm, attention.key_norm)
     columns = power_of_two(ceiling(heads.dim, 2))
-    rows = min(power_of_two(count), max(_TILE_ELEMENTS // columns, 1))
-    _rotate_and_store[(len(qkv), ceiling(count, rows))](
+    rows = max(_TILE_ELEMENTS // columns, 1)
+    _rotate_and_store[(ceiling(len(qkv) * count, rows),)](
         *(qkv, queries, pool, step.source.rotation),
         *(batch.positions, step.owners, batch.block_tables),
         *(norm.weight if norm else None for norm in norms),
         *(norm.epsilon if norm else 0.0 for norm in norms),
-        *(pool.stride(0), batch.block_tables.stride(0)),
+        *(pool.stride(0), batch.block_tables.stride(0), len(qkv)),
         QUERIES=heads.queries,
         KEYS=heads.kv,
         STORED=stored_heads(attention),
@@ -68,7 +68,7 @@ def rotate_and_store(
     return queries
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "tokens"])
 def _rotate_and_store(
     qkv: tl.tensor,
     queries: tl.tensor,
@@ -83,6 +83,7 @@ def _rotate_and_store(
     key_epsilon: tl.tensor,
     block_stride: tl.tensor,
     table_stride: tl.tensor,
+    tokens: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     STORED: tl.constexpr,
@@ -90,19 +91,19 @@ def _rotate_and_store(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A tile is some of one token's heads, each in the two halves that rotation mixes."""
+    """A tile's rows are heads, each in the two halves that rotation mixes."""
     HALF: tl.constexpr = (DIM + 1) // 2
-    token = tl.program_id(0).to(tl.int64)
-    heads = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None]
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    token, heads = (rows // (QUERIES + STORED)).to(tl.int64), rows % (QUERIES + STORED)
     columns = tl.arange(0, COLUMNS)[None, :]
-    in_low, in_high = columns < HALF, columns < DIM - HALF
-    is_query = heads < QUERIES
-    is_key = (heads >= QUERIES) & (heads < QUERIES + KEYS)
-    is_stored = (heads >= QUERIES) & (heads < QUERIES + STORED)
+    live = token < tokens
+    in_low, in_high = live & (columns < HALF), live & (columns < DIM - HALF)
+    is_query, is_stored = heads < QUERIES, heads >= QUERIES
+    is_key = is_stored & (heads < QUERIES + KEYS)
 
-    source = qkv + (token * (QUERIES + STORED) + heads) * DIM + columns
-    low = tl.load(source, (is_query | is_stored) & in_low, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, (is_query | is_stored) & in_high, 0.0).to(tl.float32)
+    source = qkv + rows.to(tl.int64) * DIM + columns
+    low = tl.load(source, in_low, 0.0).to(tl.float32)
+    high = tl.load(source + HALF, in_high, 0.0).to(tl.float32)
     if query_norm is not None:
         low, high = _normalized(low, high, is_query, query_norm, query_epsilon, DIM)
     if key_norm is not None:
@@ -117,8 +118,8 @@ def _rotate_and_store(
     target = queries + (token * QUERIES + heads) * DIM + columns
     tl.store(target, low, is_query & in_low)
     tl.store(target + HALF, high, is_query & in_high)
-    position = tl.load(positions + token)
-    block = tl.load(tables + tl.load(owners + token) * table_stride + position // BLOCK)
+    position, sequence = tl.load(positions + token, live, 0), tl.load(owners + token, live, 0)
+    block = tl.load(tables + sequence * table_stride + position // BLOCK, live, 0)
     slot = pool + block.to(tl.int64) * block_stride + position % BLOCK * (STORED * DIM)
     target = slot + (heads - QUERIES) * DIM + columns
     tl.store(target, low, is_stored & in_low)

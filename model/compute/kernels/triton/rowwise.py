@@ -6,18 +6,20 @@ import triton.language as tl
 from torch import Tensor
 
 from model.compute.kernels.backend import Activation, Norm
-from model.compute.kernels.triton.chip import ceiling, power_of_two
-
-_COLUMNS = 1024
+from model.compute.kernels.triton.chip import ceiling, power_of_two, rows_by_columns
 
 
 def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
-    """Contiguous [tokens, width], normalized in float32 and rounded to `dtype`."""
+    """[tokens, width], normalized in float32 and rounded to `dtype`."""
     tokens, width = x.shape
     out = torch.empty(tokens, width, dtype=dtype, device=x.device)
-    tile = power_of_two(width)
-    warps = min(max(tile // 512, 1), 8)
-    _rms_norm[(tokens,)](x, norm.weight, out, width, norm.epsilon, TILE=tile, num_warps=warps)
+    rows, columns = rows_by_columns(width, max(power_of_two(width), 1024))
+    _rms_norm[(ceiling(tokens, rows),)](
+        *(x.contiguous(), norm.weight, out, tokens, width, float(norm.epsilon)),
+        ROWS=rows,
+        COLUMNS=columns,
+        num_warps=8 if columns > 2048 else 4,
+    )
     return out
 
 
@@ -25,50 +27,56 @@ def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     """Both are [tokens, width], and may be the two halves of one product."""
     tokens, width = gate.shape
     out = torch.empty(tokens, width, dtype=gate.dtype, device=gate.device)
-    _activate[(tokens, ceiling(width, _COLUMNS))](
-        *(gate, up, out, gate.stride(0), up.stride(0), width),
+    rows, columns = rows_by_columns(width)
+    _activate[(ceiling(tokens, rows), ceiling(width, columns))](
+        *(gate, up, out, gate.stride(0), up.stride(0), tokens, width),
         *(float(activation.limit), float(activation.alpha), float(activation.offset)),
-        TILE=_COLUMNS,
+        ROWS=rows,
+        COLUMNS=columns,
     )
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _rms_norm(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    tokens: tl.tensor,
     width: tl.tensor,
     epsilon: tl.tensor,
-    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    start = tl.program_id(0).to(tl.int64) * width
-    columns = tl.arange(0, TILE)
-    inside = columns < width
-    row = tl.load(x + start + columns, inside, 0.0).to(tl.float32)
-    scaled = row * tl.rsqrt(tl.sum(row * row) / width + epsilon)
-    tl.store(out + start + columns, scaled * tl.load(weight + columns, inside, 0.0), inside)
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    places, inside = rows * width + columns, (rows < tokens) & (columns < width)
+    values = tl.load(x + places, inside, 0.0).to(tl.float32)
+    scaled = values * tl.rsqrt(tl.sum(values * values, 1) / width + epsilon)[:, None]
+    tl.store(out + places, scaled * tl.load(weight + columns, columns < width, 0.0), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _activate(
     gates: tl.tensor,
     ups: tl.tensor,
     out: tl.tensor,
     gate_stride: tl.tensor,
     up_stride: tl.tensor,
+    tokens: tl.tensor,
     width: tl.tensor,
     limit: tl.tensor,
     alpha: tl.tensor,
     offset: tl.tensor,
-    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside = columns < width
-    gate = tl.load(gates + token * gate_stride + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(ups + token * up_stride + columns, inside, 0.0).to(tl.float32)
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (rows < tokens) & (columns < width)
+    gate = tl.load(gates + rows * gate_stride + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(ups + rows * up_stride + columns, inside, 0.0).to(tl.float32)
     # Not tl.minimum, which would turn a NaN into the limit.
     gate = tl.where(gate > limit, limit, gate)
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    tl.store(out + token * width + columns, (up + offset) * gate * tl.sigmoid(alpha * gate), inside)
+    tl.store(out + rows * width + columns, (up + offset) * gate * tl.sigmoid(alpha * gate), inside)

@@ -12,19 +12,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model.compute.kernels.triton.chip import Chip, ceiling, power_of_two
+from model.compute.kernels.triton.chip import Chip, ceiling, power_of_two, rows_by_columns
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yields no NaN
 _MOST_SPLITS = 64
-_MERGED_COLUMNS = 128
+_MERGED_AT_ONCE = 8192
 
 
 class Parts:
     """Room for `out`, [tokens, heads, width], as each split of the keys sees it."""
 
     def __init__(self, out: Tensor, programs: int, chip: Chip) -> None:
-        self.splits = min(max(2 * chip.processors // programs, 1), _MOST_SPLITS)
+        self._most = min(power_of_two(2 * chip.processors), _MOST_SPLITS)
+        self.splits = min(max(2 * chip.processors // programs, 1), self._most)
         self._out = out
         rows = out.shape[0] * out.shape[1] * self.splits if self.splits > 1 else 1
         self.values = torch.empty(rows, out.shape[2], dtype=torch.float32, device=out.device)
@@ -33,11 +34,12 @@ class Parts:
     def merge(self) -> Tensor:
         if self.splits > 1:
             tokens, heads, width = self._out.shape
-            tile = min(power_of_two(width), _MERGED_COLUMNS)
-            _merge[(tokens * heads, ceiling(width, tile))](
-                *(self.values, self.log_totals, self._out, self.splits, width),
-                SPLITS=_MOST_SPLITS,
-                TILE=tile,
+            rows, columns = rows_by_columns(width, _MERGED_AT_ONCE // self._most)
+            _merge[(ceiling(tokens * heads, rows), ceiling(width, columns))](
+                *(self.values, self.log_totals, self._out, tokens * heads, self.splits, width),
+                ROWS=rows,
+                SPLITS=self._most,
+                COLUMNS=columns,
             )
         return self._out
 
@@ -90,23 +92,25 @@ def finish(
         tl.store(log_totals + places, peak + tl.log2(total), live)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["count", "splits"])
 def _merge(
     parts: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
+    count: tl.tensor,
     splits: tl.tensor,
     width: tl.tensor,
+    ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
-    TILE: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    present = tl.arange(0, SPLITS) < splits
-    places = row * splits + tl.arange(0, SPLITS)
-    logs = tl.load(log_totals + places, present, float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs))
-    inside = present[:, None] & (columns < width)[None, :]
-    values = tl.load(parts + places[:, None] * width + columns[None, :], inside, 0.0)
-    result = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + row * width + columns, result, columns < width)
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    places = rows * splits + tl.arange(0, SPLITS)[None, :]
+    present = (rows < count) & (tl.arange(0, SPLITS) < splits)[None, :]
+    logs = tl.load(log_totals + places, present, 2 * _NO_PEAK)
+    weights = tl.exp2(logs - tl.max(logs, 1)[:, None])
+    inside = present[:, :, None] & (columns < width)[:, None, :]
+    values = tl.load(parts + places[:, :, None] * width + columns[:, None, :], inside, 0.0)
+    result = tl.sum(values * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
+    tl.store(out + rows * width + columns, result, (rows < count) & (columns < width))

@@ -12,6 +12,8 @@ from model.compute.kernels.compact import Compact, Encoding
 
 
 class _Encoded(Matrix, Protocol):
+    group: int
+
     def compact(self, rows: slice = ...) -> Compact: ...
 
 
@@ -33,7 +35,7 @@ def encoding_of(matrices: Sequence[Matrix]) -> tuple[Encoding, int] | None:
     (encoding, _), *others = forms
     if others or encoding is None:
         return None
-    group, *other_groups = {cast(_Encoded, matrix).compact(slice(1)).group for matrix in matrices}
+    group, *other_groups = {cast(_Encoded, matrix).group for matrix in matrices}
     return None if other_groups else (encoding, group)
 
 

@@ -1,0 +1,117 @@
+"""The device's sampler against the host's, which test_sampler holds to the distribution."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from model.compute.gpu.sampling import Order, fulfil, read
+from model.compute.sampler import Sampler, score
+from model.protocol import Constraint, SamplingParams, ThinkingBudget
+from tests.support.gpus import open_card
+from tests.support.guided import Guided
+
+CHOICES = {
+    "temperature": [0.0, 1e-7, 0.3, 1.0, 1.7],
+    "top_k": [0, 0, 1, 5, 40, 1500, 10**12],
+    "top_p": [1.0, 1.0, 0.0, 0.3, 0.95],
+    "min_p": [0.0, 0.0, 0.05, 2.0],
+    "presence_penalty": [0.0, 0.0, 1.5],
+    "frequency_penalty": [0.0, 0.0, -0.4],
+    "repetition_penalty": [1.0, 1.0, 1.3, 0.0],
+    "logit_bias": [(), (), ((3, 4.0), (7, -100.0))],
+}
+
+
+def on_device(logits, orders):
+    most = min(max(order.alternatives or 0 for order in orders), logits.shape[1])
+    rows = fulfil(logits.to(open_card().device, copy=True), orders, most).cpu().tolist()
+    return [read(row, order) for row, order in zip(rows, orders, strict=True)]
+
+
+def on_host(logits, order):
+    row, token = logits.numpy().copy(), order.token
+    if order.allowed:
+        row[~bits(order.allowed, len(row))] = -np.inf
+    if order.sampler:
+        order.sampler.adjust(row)
+        token = order.sampler.draw(row, order.position)
+    return score(row, token, order.alternatives or 0)
+
+
+def bits(mask, count):
+    return np.unpackbits(np.frombuffer(mask, np.uint8), count=count, bitorder="little") == 1
+
+
+def random_order(chance, logits):
+    vocab_size, alternatives = len(logits), chance.choice([None, 0, 3, 20])
+    if chance.random() < 0.1:
+        return Order(token=chance.randrange(vocab_size), alternatives=alternatives or 0)
+    settings = {name: chance.choice(values) for name, values in CHOICES.items()}
+    likely = logits.topk(8).indices.tolist()
+    params = SamplingParams(chance.getrandbits(64), **settings)
+    sampler = Sampler(params, chance.randrange(3), vocab_size, likely[::3])
+    for token in chance.choices(likely, k=chance.randrange(6)):
+        sampler.accept(token)
+    allowed = chance.choice([None, None, b"\x00\x03", b"\x01" + chance.randbytes(vocab_size)])
+    return Order(sampler, chance.randrange(10**6), allowed, alternatives=alternatives)
+
+
+@pytest.mark.parametrize(("vocab_size", "rows"), [(13, 60), (301, 1), (301, 100), (2500, 100)])
+def test_the_device_draws_and_scores_as_the_host_does(vocab_size, rows):
+    chance = random.Random(vocab_size)
+    logits = torch.randn(100, vocab_size, generator=torch.Generator().manual_seed(0)) * 2
+    orders = [random_order(chance, row) for row in logits]
+    spans = [slice(first, first + rows) for first in range(0, 100, rows)]
+    drawn = [each for span in spans for each in on_device(logits[span], orders[span])]
+    for row, order, ours in zip(logits, orders, drawn, strict=True):
+        actual, expected = ours.checked(), on_host(row, order)
+        assert actual.token == expected.token
+        if order.alternatives is not None:
+            assert actual.logprob == pytest.approx(expected.logprob, abs=1e-4)
+            # Where a penalty dwarfs the rest, they all have the lowest logprob, in any order.
+            told_apart = [[a for a in s.alternatives if a[1] > -9999] for s in (actual, expected)]
+            np.testing.assert_allclose(*told_apart, atol=1e-4)
+            assert len(actual.alternatives) == len(expected.alternatives)
+    greedy = logits.argmax(1).tolist()
+    assert sum(ours.score.token != best for ours, best in zip(drawn, greedy, strict=True)) > 40
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 2}, {"top_p": 0.5}, {"top_k": 2, "top_p": 0.9}])
+def test_ties_at_a_cut_all_stay(cut):
+    logits = torch.tensor([[0.0, 1.0, 1.0, 1.2, 1.0, 0.5]]).repeat(80, 1)
+    sampler = Sampler(SamplingParams(1, **cut), 0, 6, [])
+    drawn = on_device(logits, [Order(sampler, position) for position in range(80)])
+    assert {each.checked().token for each in drawn} == {1, 2, 3, 4}
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+@pytest.mark.parametrize(
+    ("value", "allowed", "cause"),
+    [(math.nan, None, "nan"), (math.inf, None, "inf"), (0.0, b"\0", "every token is forbidden")],
+)
+def test_a_row_that_cannot_be_drawn_from_fails_alone(temperature, value, allowed, cause):
+    logits = torch.randn(3, 300, generator=torch.Generator().manual_seed(0))
+    logits[1, 299] = value
+    sampler = Sampler(SamplingParams(1, temperature, top_k=9, top_p=0.9), 0, 300, [])
+    orders = [Order(sampler, 5, mask, alternatives=2) for mask in (None, allowed, None)]
+    drawn = on_device(logits, orders)
+    with pytest.raises(ValueError, match=cause):
+        drawn[1].checked()
+    for row in (0, 2):
+        assert drawn[row].checked().token == on_host(logits[row], orders[row]).token
+
+
+def test_a_guides_bits_allow_what_it_does_not_restrict(tmp_path):
+    guided = Guided.tiny("hermes", tmp_path)
+    budget = ThinkingBudget(2, None, "</think>")
+    guide = guided.guides.start(Constraint('start: /[ab]+/ "</think>" /[0-9]/', budget), [])
+    seen = []
+    while (allowed := guided.allowed(guide)) != [guided.stop]:
+        assert np.flatnonzero(bits(guide.allowed(), guided.width)).tolist() == allowed
+        seen.append(len(allowed))
+        guide.accept(allowed[-1] if len(seen) > 2 else guided.vocabulary.encode("a")[0])
+    assert (seen[0], seen[2], seen[-1]) == (2, 1, 10)
+    assert guided.guides.start(Constraint(None, budget), []).allowed() is None

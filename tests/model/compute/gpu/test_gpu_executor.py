@@ -1,0 +1,225 @@
+"""Whole tiny models through a runner, with graphs and the device's sampler, against the CPU."""
+
+import random
+
+import pytest
+import torch
+
+from model.compute.gpu.executor import GpuExecutor
+from model.compute.kernels.reference import ReferenceBackend
+from model.compute.loading import build_network
+from model.compute.runner import Runner
+from model.compute.weights import Weights
+from model.errors import StartupError
+from model.folder import read_json
+from model.protocol import Advance, Constraint
+from tests.support.deepseek_v4 import QUANTIZED, TINY, write_deepseek_v4
+from tests.support.gpus import REAL, open_card, triton_backend
+from tests.support.plans import Driver, admission
+from tests.support.real_shapes import QWEN3_8B, random_network
+from tests.support.simulated_card import SimulatedCard
+from tests.support.tiny_models import write_tiny_model
+
+BLOCKS = 12
+PROMPT = random.Random(0).choices(range(280), k=40)
+SAMPLED = {"seed": 3, "temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.2, "logprobs": 2}
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "hidden_size": 32}
+ONE_LAYER = QWEN3_8B | SMALL | {"vocab_size": 280, "num_hidden_layers": 1, "intermediate_size": 32}
+ONE_LAYER |= {"max_position_embeddings": 256}
+simulated = pytest.mark.skipif(REAL, reason="needs the simulated card's controls")
+
+
+class Odd:
+    """A guide that allows odd tokens, once it has compiled."""
+
+    def __init__(self, constraint, generated):
+        self.compiled, self.broken = constraint.grammar != "slow", constraint.grammar == "broken"
+
+    def ready(self, timeout=0.0):
+        self.compiled |= timeout > 0
+        return self.compiled
+
+    def allowed(self):
+        self.restrict(torch.zeros(1))
+        return b"\xaa" * 40
+
+    def restrict(self, logits):
+        if self.broken:
+            raise RuntimeError("broken grammar")
+        logits[::2] = -torch.inf
+
+    def accept(self, token):
+        assert token % 2
+
+
+def driver_for(network, executor=None):
+    states = 3 if network.state_bytes else 0
+    runner = Runner(network, BLOCKS, Odd, num_states=states, executor=executor)
+    return Driver(runner.run, network.block_size, BLOCKS)
+
+
+def converse(driver):
+    """A chunked prefill, a step that mixes kinds, a padded decode step, and a full one."""
+    driver.admit(
+        admission(0, PROMPT[:35], score_prompt=True, logprobs=1, state=0),
+        admission(1, PROMPT[:2], constraint=Constraint("odd"), state=1, **SAMPLED),
+        admission(2, PROMPT[5:8], choice=1, state=2, **SAMPLED),
+    )
+    for sequences in ([0, 1], [2, 0, 1], [1, 2, 0], [0]):
+        outputs = driver.step(*(driver.next_advance(each, chunk=30) for each in sequences))
+        assert [output.error for output in outputs] == [None] * len(sequences)
+    scores = [driver.prompt_scores[0], *driver.scores.values()]
+    return driver.tokens, [score.logprob for each in scores for score in each]
+
+
+def assert_same_conversation(actual, expected):
+    assert actual[0] == expected[0]
+    assert actual[1] == pytest.approx(expected[1], abs=2e-3)
+
+
+def write(folder, family):
+    if family == "deepseek_v4":
+        layers = {"num_hidden_layers": 1, "compress_ratios": [4, 0], "vocab_size": 288}
+        write_deepseek_v4(folder, TINY | QUANTIZED | layers)
+    else:
+        layers = {"num_hidden_layers": 2 if family == "qwen3" else 1}
+        write_tiny_model(folder, family, **SMALL, **layers, intermediate_size=32)
+
+
+@pytest.mark.parametrize(
+    ("family", "has_graphs"),
+    [("qwen3", True), ("gpt_oss", True), pytest.param("deepseek_v4", False, marks=pytest.mark.e2e)],
+)
+def test_a_model_says_what_it_says_on_the_cpu(tmp_path, family, has_graphs):
+    write(tmp_path, family)
+    ours, twin = (
+        build_network(read_json(tmp_path / "config.json"), Weights(tmp_path), backend)
+        for backend in (triton_backend(torch.float32, 1), ReferenceBackend(torch.float32))
+    )
+    executor = GpuExecutor(ours, card := open_card(), graph_sizes=(4,))
+    assert_same_conversation(converse(driver_for(ours, executor)), converse(driver_for(twin)))
+    (note,) = executor.notes
+    assert ("are replayed as graphs" if has_graphs else "no graph can hold") in note
+    assert REAL or card.replays == (2 + 2 if has_graphs else 0)
+
+
+@pytest.fixture
+def network():
+    """Torch's kernels, which are quicker than the interpreter's, where the card can run them."""
+    backend = triton_backend(torch.float32) if REAL else ReferenceBackend(torch.float32)
+    return random_network(ONE_LAYER, backend)
+
+
+@pytest.fixture
+def driver(network):
+    return driver_for(network, GpuExecutor(network, open_card(), graph_sizes=()))
+
+
+def test_padding_writes_only_to_the_spare_block():
+    network = random_network(ONE_LAYER, triton_backend(torch.float32, 0))
+    driver = driver_for(network, GpuExecutor(network, open_card(), graph_sizes=(2,)))
+    driver.admit(admission(0, [7]))
+    with torch.inference_mode():
+        for block in range(BLOCKS + 1):
+            network.block(block).zero_()
+    driver.generate(0, 1)
+    written = [block for block in range(BLOCKS + 1) if network.block(block).any()]
+    assert written == [*driver.blocks[0], BLOCKS]
+
+
+@simulated
+def test_a_wrong_graph_is_reported_and_not_used():
+    class Forgetful(SimulatedCard):
+        def record(self, run):
+            run()
+            return lambda: None
+
+    network = random_network(ONE_LAYER, triton_backend(torch.float32, 0))
+    executor = GpuExecutor(network, Forgetful(), graph_sizes=(1,))
+    twin = random_network(ONE_LAYER, ReferenceBackend(torch.float32))
+    replies = []
+    for driver in (driver_for(network, executor), driver_for(twin)):
+        driver.admit(admission(0, [7], **SAMPLED))
+        replies.append(driver.generate(0, 2))
+    assert replies[0] == replies[1]
+    assert executor.notes[1].startswith("WARNING: the graph for 1 sequences is off by")
+
+
+def test_a_step_makes_one_transfer_to_the_host(driver, monkeypatch):
+    transfers, to_host = [], torch.Tensor.cpu
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: transfers.append(x.shape) or to_host(x))
+    monkeypatch.setattr("model.compute.gpu.executor._LOGIT_ROWS", 16)
+    converse(driver)
+    assert len(transfers) == 4
+    assert max(shape[1] for shape in transfers) < 10
+
+
+def test_plans_made_ahead_wait_out_a_compiling_grammar(driver):
+    """As the scheduler does, each plan is made before the result of the one before it is read."""
+    fields = {"constraint": Constraint("slow"), **SAMPLED}
+    driver.admit(admission(0, PROMPT[:3], **fields), admission(1, PROMPT[:3], **fields))
+    ahead = [driver.next_advance(0), Advance(0, 3, 1, [], True)]
+    assert [driver.step(advance)[0].tokens for advance in ahead] == [[], []]
+    assert driver.generate(0, 1) == driver.generate(1, 1)
+    ahead = [Advance(0, position, 1, [], True) for position in (3, 4, 5)]
+    assert [driver.step(each)[0].tokens[0] for each in ahead] == driver.generate(1, 3)
+
+
+def test_a_step_is_finished_even_if_abandoned(network):
+    executor = GpuExecutor(network, open_card(), graph_sizes=())
+    runner = Runner(network, BLOCKS, Odd, executor=executor)
+    driver = Driver(lambda plan: runner.run(plan, lambda step: True), network.block_size, BLOCKS)
+    driver.admit(admission(0, PROMPT))
+    assert driver.step(driver.next_advance(0, chunk=20))[0].computed == 20
+
+
+def test_a_broken_grammar_fails_alone(driver):
+    driver.admit(admission(0, PROMPT, constraint=Constraint("broken")), admission(1, PROMPT))
+    broken, mate = driver.step(driver.next_advance(0), driver.next_advance(1))
+    assert "broken grammar" in broken.error
+    assert len(mate.tokens) == 1
+
+
+@pytest.mark.parametrize("method", ["forward", "logits"])
+def test_running_out_of_memory_fails_the_largest_and_preempts_the_rest(driver, network, method):
+    def exhausted(*arguments):
+        delattr(network, method)
+        raise torch.OutOfMemoryError("out of memory")
+
+    driver.admit(*(admission(n, PROMPT[:length]) for n, length in enumerate([3, 30, 3])))
+    setattr(network, method, exhausted)
+    small, large = driver.step(driver.next_advance(0), driver.next_advance(1))
+    assert (small.lost, small.error, small.computed) == (True, None, 0)
+    assert "out of memory" in large.error
+    (ahead,) = driver.step(Advance(0, 3, 1, [], True))
+    assert (ahead.lost, ahead.tokens) == (True, [])
+    driver.admit(admission(0, PROMPT[:3]))
+    assert driver.generate(0, 2) == driver.generate(2, 2)
+
+
+@simulated
+def test_kv_gets_what_a_step_leaves_of_the_free_memory(network):
+    def kv_memory(free, asked=None):
+        return GpuExecutor(network, SimulatedCard(free, peak=4 << 30), 16).kv_memory(asked)
+
+    assert kv_memory(20 << 30) == (14 << 30) - network.block_bytes
+    assert kv_memory(20 << 30, asked=1 << 30) == 1 << 30
+    with pytest.raises(StartupError, match=r"--kv-memory 15\.0 GiB: the weights leave 14\.0"):
+        kv_memory(20 << 30, asked=15 << 30)
+    with pytest.raises(StartupError, match="no GPU memory for KV"):
+        kv_memory(6 << 30)
+
+
+@simulated
+def test_steps_shrink_until_one_fits(network, monkeypatch):
+    def forward(batch):
+        if len(batch.tokens) > 70:
+            raise torch.OutOfMemoryError("out of memory")
+        return type(network).forward(network, batch)
+
+    network.forward = forward
+    with pytest.raises(torch.OutOfMemoryError):
+        GpuExecutor(network, SimulatedCard()).kv_memory(None)
+    monkeypatch.setattr("model.compute.gpu.executor._FEWEST_STEP_TOKENS", 16)
+    (executor := GpuExecutor(network, SimulatedCard())).kv_memory(None)
+    assert executor.max_step_tokens == 64

@@ -1,0 +1,124 @@
+"""A kernel that is wrong on this GPU, or doesn't compile, is reported and replaced by its twin."""
+
+from importlib import import_module
+
+import pytest
+import torch
+
+from model.architecture import Heads
+from model.compute.gpu.transfer import upload_batch
+from model.compute.kernels import sparse
+from model.compute.kernels.backend import Activation, Attention, Expert, Norm, Step
+from model.compute.kernels.reference import ReferenceBackend
+from tests.support.batches import make_batch
+from tests.support.gpus import assert_rows_close, triton_backend
+from tests.support.random_weights import random_matrix
+
+pytestmark = pytest.mark.e2e  # for the interpreter's time
+ATTENTION = Attention(
+    0, Heads(1, 1, 16), 5, key_norm=Norm(torch.ones(16), 1e-6), sinks=torch.ones(1)
+)
+NORM = Norm(torch.full((32,), 1.5), 1e-6)
+
+
+def blocks(backend, there):
+    qkv, output = (backend.linear([random_matrix(*shape)]) for shape in ((48, 32), (32, 16)))
+    mlp = [backend.linear([random_matrix(32, 32)]) for _ in range(3)]
+    pool = backend.reserve(backend.kv_bytes(ATTENTION.heads)).view(1, 1, -1)
+    batch = upload_batch(make_batch([([0] * 3, 0, [0])]), backend.device)
+    step, hidden = backend.prepare(Step(batch, None, pool)), there(torch.randn(3, 32))
+    backend.attention_block(NORM, qkv, ATTENTION, output)(hidden, step)
+    backend.mlp_block(NORM, *mlp)(hidden)
+    return torch.cat([hidden, backend.attention(ATTENTION)(there(torch.randn(3, 48)), step)], 1)
+
+
+def product(backend, there):
+    layer = backend.linear([random_matrix(20, 32, "fp8")], torch.randn(20))
+    return layer(there(torch.randn(2, 32)))
+
+
+def head(backend, there):
+    return backend.vocabulary(random_matrix(20, 32))(there(torch.randn(2, 32)))
+
+
+def experts(backend, there):
+    two = [Expert(*(random_matrix(32, 32, "fp4") for _ in range(3))) for _ in range(2)]
+    given = (torch.randn(2, 32), torch.tensor([[1, 0], [-1, 1]]).int(), torch.ones(2, 2))
+    return backend.experts(two, Activation())(*map(there, given))
+
+
+def sparse_attention(backend, there):
+    entries, indices = there(torch.randn(4, 16).bfloat16()), there(torch.tensor([[3, -1, 0]]))
+    queries, sinks = there(torch.randn(1, 2, 16)), there(torch.ones(2))
+    attend = sparse.sparse_kernels(backend).attention
+    return attend(queries, [sparse.Selection(entries, indices)], sinks, 0.25)
+
+
+def indexer(backend, there):
+    given = (torch.randn(1, 4, 16), torch.rand(1, 4), torch.randn(2, 4, 16).bfloat16())
+    places = (torch.tensor([[1, 0]]), torch.tensor([8]))
+    return sparse.sparse_kernels(backend).index_scores(*map(there, given + places))
+
+
+def warnings_of(use):
+    """The result must be right, whatever computed it."""
+    from model.compute.gpu.checked import CheckedBackend
+
+    warnings, results = [], []
+    checked = CheckedBackend(triton_backend(torch.bfloat16), warnings.append)
+    for backend in (checked, ReferenceBackend(torch.float32)):
+        torch.manual_seed(0)
+        results.append(use(backend, lambda tensor, backend=backend: tensor.to(backend.device)))
+    assert_rows_close(*results, torch.bfloat16)
+    return warnings
+
+
+@pytest.mark.parametrize("use", [blocks, product, head, experts, sparse_attention, indexer])
+def test_sound_kernels_pass(use):
+    assert warnings_of(use) == []
+
+
+def a_tenth_too_large(launch):
+    return lambda *arguments: launch(*arguments) * 1.1
+
+
+def not_a_number(launch):
+    return lambda *arguments: launch(*arguments) * torch.nan
+
+
+def refused(launch):
+    def fail(*arguments):
+        raise RuntimeError("out of resource: shared memory\nReduce the block sizes.")
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("use", "launchers", "spoil", "kernel", "cause"),
+    [
+        (blocks, ["backend.attend"], a_tenth_too_large, "attention", "Mismatch: is off by 0.1"),
+        (blocks, ["backend.rotate_and_store"], refused, "attention", "shared memory)"),
+        (product, ["linear.multiply"], not_a_number, "FP8 product", "off by nan"),
+        (head, ["linear.multiply"], refused, "output head", "shared memory)"),
+        (experts, ["experts.activate"], a_tenth_too_large, "experts", "off by 0.1"),
+        (sparse_attention, ["sparse.sparse_attention"], not_a_number, "sparse attention", "nan"),
+        (indexer, ["sparse.index_scores"], a_tenth_too_large, "indexer", "off by 0.1"),
+        (
+            blocks,
+            ["rowwise.rms_norm", "backend.rms_norm"],
+            refused,
+            "norm and activation",
+            "shared",
+        ),
+    ],
+)
+def test_a_faulty_kernel_is_named_once_and_replaced(
+    monkeypatch, use, launchers, spoil, kernel, cause
+):
+    for launcher in launchers:
+        module, name = launcher.split(".")
+        module = import_module(f"model.compute.kernels.triton.{module}")
+        monkeypatch.setattr(module, name, spoil(getattr(module, name)))
+    (warning,) = warnings_of(use)
+    assert warning.startswith(f"WARNING: the {kernel} kernel failed its check")
+    assert cause in warning

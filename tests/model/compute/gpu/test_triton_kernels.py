@@ -1,0 +1,231 @@
+"""Every Triton kernel against its torch twin."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from model.architecture import Heads
+from model.compute import pages
+from model.compute.gpu.transfer import upload_batch
+from model.compute.kernels import sparse
+from model.compute.kernels.backend import BLOCK_SIZE, Activation, Attention, Expert, Norm, Step
+from model.compute.kernels.compact import Compact
+from model.compute.kernels.reference import ReferenceBackend
+from tests.support.batches import make_batch
+from tests.support.gpus import assert_rows_close, triton_backend
+from tests.support.random_weights import Encoded, random_matrix
+
+TWIN = ReferenceBackend(torch.float32)
+BF16, FP32 = torch.bfloat16, torch.float32
+TABLES = ([7, 2, 9, 4, 1], [3, 8], [5])
+# Prefills that start and end inside tiles and blocks, a step that mixes kinds, and a decode step.
+SCHEDULE = [(97, 3, 0), (37, 30, 1), (1, 1, 1)]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def norm(size):
+    return Norm(1 + torch.randn(size) / 4, 1e-2)
+
+
+def steps(backend, attention, rotates=True, pool=None, tables=TABLES, schedule=SCHEDULE):
+    """Each step's rows, and its `Step`. Every slot of the pool starts as NaN."""
+    heads, done = attention.heads, [0] * len(tables)
+    if pool is None:
+        shape = (10, 2, backend.kv_bytes(heads, bool(attention.latent)))
+        pool = torch.full(shape, 0xFF, dtype=torch.uint8, device=backend.device)
+    random = torch.Generator().manual_seed(1)
+    width = (heads.queries + heads.kv * (1 if attention.latent else 2)) * heads.dim
+    for counts in schedule:
+        chunks = zip(counts, done, tables, strict=True)
+        batch = make_batch([([0] * count, start, table) for count, start, table in chunks])
+        done = [start + count for start, count in zip(done, counts, strict=True)]
+        angles = batch.positions[:, None] / torch.arange(1, heads.dim // 2 + 1)
+        turns = torch.cat([angles.cos(), angles.sin()], 1).to(backend.device) if rotates else None
+        rows = torch.randn(sum(counts), width, generator=random).to(backend.device)
+        yield rows, backend.prepare(Step(upload_batch(batch, backend.device), turns, pool))
+
+
+def attend(backend, attention, **options):
+    kernel = backend.attention(attention)
+    return torch.cat([kernel(*step) for step in steps(backend, attention, **options)])
+
+
+@pytest.mark.parametrize("processors", [0, 7], ids=["whole", "split"])
+@pytest.mark.parametrize(
+    ("precision", "attention", "rotates"),
+    [
+        (BF16, Attention(1, Heads(4, 2, 64), None, norm(64), norm(64)), True),
+        (FP32, Attention(1, Heads(3, 1, 20), None, norm(20), norm(20), scale=0.4), True),
+        (FP32, Attention(0, Heads(2, 2, 6), window=1), True),
+        (FP32, Attention(1, Heads(2, 1, 7), window=70, sinks=torch.tensor([3.0, -1])), False),
+        (FP32, Attention(1, Heads(2, 1, 44), latent=24, scale=0.2), False),
+    ],
+    ids=["grouped", "scaled", "window of one", "window and sinks", "latent"],
+)
+def test_attention_matches_its_twin(precision, attention, rotates, processors):
+    actual = attend(triton_backend(precision, processors), attention, rotates=rotates)
+    assert_rows_close(actual, attend(TWIN, attention, rotates=rotates), precision)
+
+
+def test_a_group_of_heads_may_be_wider_than_a_tile():
+    attention = Attention(0, Heads(20, 1, 528), latent=512)
+    actual, expected = (
+        attend(backend, attention, rotates=False, schedule=[(3, 1, 0), (1, 1, 1)])
+        for backend in (triton_backend(FP32), TWIN)
+    )
+    assert_rows_close(actual, expected, FP32)
+
+
+def test_blocks_may_lie_past_two_to_the_31_values():
+    backend, attention = triton_backend(BF16), Attention(1, Heads(1, 1, 16))
+    size = backend.kv_bytes(attention.heads)
+    far = 2**31 * BF16.itemsize // (2 * size)
+    reserve = pages.reserve if backend.device.type == "cpu" else backend.reserve  # untouched
+    pool = reserve((far + 10) * 2 * size).view(-1, 2, size)
+    tables = [[far + block for block in table] for table in TABLES]
+    actual = attend(backend, attention, pool=pool, tables=tables)
+    assert_rows_close(actual, attend(TWIN, attention), BF16)
+    assert pool[tables[2][0], 1, : size // BLOCK_SIZE].any()
+
+
+def test_the_twin_can_go_on_from_the_kernels_kv():
+    attention = Attention(1, Heads(2, 2, 8))
+    pools = []
+    for backend in (triton_backend(FP32), TWIN):
+        rows, step = next(steps(backend, attention))
+        backend.attention(attention)(rows, step)
+        pools.append(getattr(step, "source", step).pool.view(FP32).cpu())
+    torch.testing.assert_close(*pools, equal_nan=True)
+
+
+@pytest.mark.parametrize(("precision", "encoding"), [(FP32, None), (BF16, None), (BF16, "fp8")])
+def test_the_fused_blocks_match_their_twins(precision, encoding):
+    attention, norms = Attention(0, Heads(2, 1, 16)), [norm(40), norm(40)]
+    shapes = [(64, 40), (40, 32), (24, 40), (24, 40), (40, 24)]
+    layers = [([random_matrix(*shape, encoding)], torch.randn(shape[0]) / 4) for shape in shapes]
+    start, results = torch.randn(100, 40), []
+    for backend in (triton_backend(precision), TWIN):
+        qkv, output, *mlp = (backend.linear(*layer) for layer in layers)
+        hidden = start.to(backend.device, copy=True)
+        _, step = next(steps(backend, attention))
+        backend.attention_block(norms[0], qkv, attention, output)(hidden, step)
+        backend.mlp_block(norms[1], *mlp)(hidden)
+        results.append(hidden.cpu() - start)
+    assert_rows_close(*results, precision)
+
+
+def test_a_block_takes_any_linear_layer():
+    """Tensor parallelism wraps them."""
+    backend, normalize, x = triton_backend(FP32), norm(8), torch.randn(2, 8)
+    matrices = [[torch.randn(8, 8)] for _ in range(3)]
+    wrapped = [backend.linear(each).__call__ for each in matrices]
+    backend.mlp_block(normalize, *wrapped)(hidden := x.to(backend.device, copy=True))
+    TWIN.mlp_block(normalize, *map(TWIN.linear, matrices))(x)
+    assert_rows_close(hidden, x, FP32)
+
+
+@pytest.mark.parametrize("rows", [0, 3, 17, 130])
+@pytest.mark.parametrize(
+    ("precision", "encoding", "inputs", "group"),
+    [
+        (BF16, "fp8", 300, 128),
+        (FP32, "fp8", 100, 24),
+        (FP32, "fp8", 100, 100),
+        (BF16, "fp4", 288, 32),
+        (FP32, "fp4", 160, 32),
+    ],
+)
+def test_compact_products_match_dequantized_ones(precision, encoding, inputs, group, rows):
+    backend, x, bias = triton_backend(precision), torch.randn(rows, inputs), torch.randn(70)
+    matrices = [random_matrix(outputs, inputs, encoding, group=group) for outputs in (50, 20)]
+    weights = torch.cat([matrix[:] for matrix in matrices])
+    layer = backend.linear(matrices, bias)
+    actual = layer(x.to(backend.device))
+    assert actual.shape == (rows, 70)
+    if rows:
+        assert_rows_close(actual, x @ weights.T + bias, precision)
+    picked = torch.tensor([69, 0], dtype=torch.int32)
+    assert torch.equal(layer.rows(picked.to(backend.device)).cpu(), weights[picked])
+
+
+@pytest.mark.parametrize("encoding", ["fp8", "fp4"])
+def test_every_code_is_widened_exactly(encoding):
+    codes = torch.arange(256, dtype=torch.uint8).view(16, 16)
+    if encoding == "fp8":
+        finite = codes.masked_fill(codes & 0x7F == 0x7F, 0)
+        matrix = Encoded(Compact("fp8", finite, torch.full((16, 1), 0.25), 16))
+    else:
+        matrix = Encoded(Compact("fp4", codes, codes[:, :1] // 16 + 120, 32))
+    backend = triton_backend(BF16)
+    identity = torch.eye(matrix.shape[1], device=backend.device)
+    assert torch.equal(backend.linear([matrix])(identity).cpu().T, matrix[:])
+
+
+def test_logits_are_not_rounded_to_the_working_precision():
+    backend, matrix, x = triton_backend(BF16), torch.randn(45, 72), torch.randn(2, 72)
+    logits = backend.vocabulary(matrix)(x.to(backend.device))
+    assert_rows_close(logits, x.bfloat16().float() @ matrix.bfloat16().float().T, FP32)
+
+
+@pytest.mark.parametrize(
+    ("precision", "encoding", "tokens", "activation"),
+    [
+        (FP32, None, 1, Activation()),
+        (FP32, None, 25, Activation(limit=0.7, alpha=1.702, offset=1.0)),
+        (BF16, "fp8", 3, Activation()),
+        (BF16, "fp4", 45, Activation(limit=1.0)),
+    ],
+)
+def test_experts_match_their_twin(precision, encoding, tokens, activation):
+    shapes = [(32, 64), (32, 64), (64, 32)]
+    experts = [Expert(*(random_matrix(*shape, encoding) for shape in shapes)) for _ in range(5)]
+    if activation.offset:
+        experts = [replace(e, biases=tuple(torch.randn(n) for n, _ in shapes)) for e in experts]
+    # Expert 3 has every token, expert 1 none, and a choice may be none.
+    others = torch.tensor([-1, 0, 2, 4])[torch.randint(4, (tokens, 2))]
+    chosen = torch.cat([others, torch.full((tokens, 1), 3)], dim=1).int()
+    given = (torch.randn(tokens, 64), chosen, torch.rand(tokens, 3) + 0.5)
+    backend = triton_backend(precision)
+    actual = backend.experts(experts, activation)(*(each.to(backend.device) for each in given))
+    assert_rows_close(actual, TWIN.experts(experts, activation)(*given), precision)
+
+
+def test_pairs_are_grouped_across_tiles(monkeypatch):
+    monkeypatch.setattr("model.compute.kernels.triton.experts._TILE", 16)
+    test_experts_match_their_twin(FP32, None, 12, Activation())
+
+
+@pytest.mark.parametrize("processors", [0, 7], ids=["whole", "split"])
+@pytest.mark.parametrize(("precision", "heads", "dim"), [(FP32, 3, 24), (BF16, 40, 64)])
+def test_sparse_attention_matches_its_twin(precision, heads, dim, processors):
+    queries, sinks = torch.randn(3, heads, dim), torch.randn(heads)
+    selections = []
+    for width in (70, 0, 8):
+        entries = torch.randn(30, dim).to(precision)
+        entries[0] = torch.nan  # no index names it
+        indices = torch.randint(1, 30, (3, width)).masked_fill(torch.rand(3, width) < 0.3, -1)
+        indices[1] = -1
+        selections.append(sparse.Selection(entries, indices))
+    backend = triton_backend(precision, processors)
+    there = backend.device
+    moved = [sparse.Selection(s.entries.to(there), s.indices.to(there)) for s in selections]
+    actual = backend.sparse().attention(queries.to(there), moved, sinks.to(there), 0.3)
+    assert_rows_close(actual, sparse.sparse_attention(queries, selections, sinks, 0.3), precision)
+
+
+@pytest.mark.parametrize(("precision", "page_size"), [(FP32, 5), (BF16, 64)])
+def test_the_indexer_matches_its_twin(precision, page_size):
+    keys = torch.randn(12, page_size, 20).to(precision)
+    pages = torch.stack([torch.randperm(11)[:10] for _ in range(3)])
+    pages[1, 2:], keys[11] = 11, torch.nan
+    counts = torch.tensor([10 * page_size - 1, 2 * page_size, 0])
+    given = (torch.randn(3, 6, 20), torch.randn(3, 6), keys, pages, counts)
+    backend, expected = triton_backend(precision), sparse.index_scores(*given)
+    actual = backend.sparse().index_scores(*(each.to(backend.device) for each in given)).cpu()
+    assert torch.equal(actual.isneginf(), expected.isneginf())
+    assert_rows_close(*(x.nan_to_num(torch.nan, neginf=0) for x in (actual, expected)), precision)

@@ -1,0 +1,137 @@
+"""Compile for GPUs that aren't there: `python -m tests.support.ahead_of_time TARGET...`.
+
+Networks of real shapes take steps on torch's meta device, where tensors have no values, and each
+launch is compiled and not run. So these are the variants that serving would ask for, and a tensor
+that was left on the host is an error here too. Prints a line of JSON for each variant.
+"""
+
+import argparse
+import itertools
+import json
+from unittest.mock import patch
+
+import torch
+import triton
+from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from model.architecture import Heads
+from model.compute.gpu.transfer import upload_batch
+from model.compute.kernels.backend import Attention, Step
+from model.compute.kernels.triton.backend import TritonBackend
+from model.compute.kernels.triton.chip import Chip
+from model.compute.network import Batch
+from tests.support import real_shapes
+from tests.support.batches import make_batch
+
+META = torch.device("meta")
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), Chip(108, 163 << 10)),
+    "sm_89": (GPUTarget("cuda", 89, 32), Chip(128, 99 << 10)),
+    "sm_90": (GPUTarget("cuda", 90, 32), Chip(132, 227 << 10)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Chip(304, 64 << 10)),
+}
+NETWORKS = {
+    "dense": real_shapes.QWEN3_8B | {"num_hidden_layers": 1},
+    "mixture": real_shapes.QWEN3_CODER_30B | {"num_hidden_layers": 1},
+    "v4": real_shapes.V4_FLASH_LAYERS
+    | {"num_hidden_layers": 1, "compress_ratios": [4, 0], "n_routed_experts": 32},
+}
+ATTENTIONS = {
+    "latent": Attention(0, Heads(128, 1, 576), latent=512),  # DeepSeek-V3
+    "sinks": Attention(0, Heads(64, 8, 64), 128, sinks=torch.zeros(64)),  # gpt-oss
+    "wide": Attention(0, Heads(16, 2, 256)),  # Qwen3-Next
+}
+# Each sequence's first position and length. The later steps must compile nothing.
+FIRST_STEPS = [[(0, 1)], [(4000, 1)], [(4000, 100)], [(0, 1024)], [(0, 4096)]]
+LATER_STEPS = [[(9000, 1)] * 16, [(2100, 7), (40, 1), (0, 33)], [(1, 1)], [(31000, 1000)]]
+
+
+def batch_of(chunks):
+    tables = [list(range(-(-(start + count) // 32))) for start, count in chunks]
+    batch = make_batch([([0] * n, start, t) for (start, n), t in zip(chunks, tables, strict=True)])
+    fields = (batch.tokens, batch.positions, batch.query_starts, batch.block_tables)
+    slots = torch.arange(len(chunks), dtype=torch.int32)
+    return Batch(*fields, wanted=batch.query_starts[1:] - 1, states=slots)
+
+
+def network_stepper(config, backend):
+    with patch.object(torch, "allclose", return_value=True):  # Loading checks some values.
+        network = real_shapes.random_network(config, backend)
+    network.allocate_kv(100_000, 16)
+
+    def step(batch):
+        reads_batch = config["model_type"] == "deepseek_v4"
+        network.logits(network.forward(batch if reads_batch else upload_batch(batch, META)))
+
+    return step
+
+
+def attention_stepper(attention, backend):
+    heads, attend = attention.heads, backend.attention(attention)
+    width = (heads.queries + heads.kv * (1 if attention.latent else 2)) * heads.dim
+    pool = backend.reserve(100_000 * backend.kv_bytes(heads, bool(attention.latent)))
+
+    def step(batch):
+        prepared = backend.prepare(Step(upload_batch(batch, META), None, pool.view(100_000, 1, -1)))
+        attend(torch.empty(len(batch.tokens), width, device=META), prepared)
+
+    return step
+
+
+class Compiler:
+    """Takes the place of Triton's driver, and of its launches."""
+
+    def __init__(self):
+        self.place = {}  # what is being compiled, for the report
+        self._known = set()
+        triton.runtime.driver.set_active(self)
+        run = JITFunction.run
+
+        def compile_only(function, *arguments, grid, warmup, **options):
+            tensors = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+            assert all(tensor.is_meta for tensor in tensors), f"{function} got a host's tensor"
+            assert max(grid[1:], default=0) < 2**16, f"{function} has the grid {grid}"
+            self._report(function, run(function, *arguments, grid=grid, warmup=True, **options))
+
+        JITFunction.run = compile_only
+
+    def get_current_device(self):
+        return self.place["target"]
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return TARGETS[self.place["target"]][0]
+
+    def _report(self, function, kernel):
+        if kernel.hash not in self._known:
+            self._known.add(kernel.hash)
+            name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+            shared, (_, chip) = kernel.metadata.shared, TARGETS[self.place["target"]]
+            facts = {"kernel": name, "shared": shared, "fits": shared <= chip.shared_bytes}
+            print(json.dumps(self.place | facts | {"hash": kernel.hash}), flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="+", choices=TARGETS)
+    parser.add_argument("--cases", nargs="+", default=[*NETWORKS, *ATTENTIONS])
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    asked, compiler = parser.parse_args(), Compiler()
+    for target, case in itertools.product(asked.targets, asked.cases):
+        backend = TritonBackend(getattr(torch, asked.dtype), META, TARGETS[target][1])
+        if case in NETWORKS:
+            step = network_stepper(NETWORKS[case], backend)
+        else:
+            step = attention_stepper(ATTENTIONS[case], backend)
+        for chunks in (*FIRST_STEPS, *LATER_STEPS):
+            compiler.place = {"target": target, "case": case, "late": chunks in LATER_STEPS}
+            with torch.inference_mode():
+                step(batch_of(chunks))
+
+
+if __name__ == "__main__":
+    main()

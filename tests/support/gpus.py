@@ -1,0 +1,36 @@
+"""The GPU under `make gpu-check`, and elsewhere a stand-in: the CPU, with Triton interpreted."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+if importlib.util.find_spec("triton") is None:
+    if os.environ.get("TERCET_CI"):
+        pytest.fail("Triton is not installed")
+    pytest.skip("Triton is not installed", allow_module_level=True)
+
+from model.compute.gpu.card import CudaCard
+from model.compute.kernels.triton.backend import TritonBackend
+from model.compute.kernels.triton.chip import Chip
+from tests.support.simulated_card import SimulatedCard
+
+REAL = bool(os.environ.get("TERCET_TEST_GPU"))
+
+
+def open_card():
+    return CudaCard() if REAL else SimulatedCard()
+
+
+def triton_backend(precision, processors=2):
+    """The fewer `processors`, the fewer programs split the keys of a small step."""
+    device = open_card().device
+    shared_bytes = Chip.of(device).shared_bytes if REAL else 227 << 10
+    return TritonBackend(precision, device, Chip(processors, shared_bytes))
+
+
+def assert_rows_close(actual, expected, precision):
+    actual, expected = actual.cpu().float().flatten(1), expected.float().flatten(1)
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
+    assert errors.max() < (2e-5 if precision == torch.float32 else 2e-2)

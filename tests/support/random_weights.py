@@ -1,0 +1,116 @@
+"""Random weights that are made where they are wanted, with no checkpoint."""
+
+import re
+import zlib
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import torch
+
+from model.compute.kernels.compact import FP4_GROUP, Compact
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A matrix in FP8 or FP4, as `StoredTensor` offers one."""
+
+    whole: Compact
+
+    @property
+    def shape(self):
+        outputs, width = self.whole.codes.shape
+        return outputs, width * (2 if self.encoding == "fp4" else 1)
+
+    @property
+    def encoding(self):
+        return self.whole.encoding
+
+    @property
+    def group(self):
+        return self.whole.group
+
+    def __getitem__(self, rows):
+        return self.whole[rows].dequantize()
+
+    def compact(self, rows=slice(None)):
+        return self.whole[rows]
+
+
+def random_matrix(outputs, inputs, encoding=None, group=128, device="cpu"):
+    """One that leaves the size of its inputs about as it is."""
+    if encoding is None:
+        return torch.randn(outputs, inputs, device=device) * inputs**-0.5
+    if encoding == "fp8":
+        codes = (torch.randn(outputs, inputs, device=device) * 50).to(torch.float8_e4m3fn)
+        scales = (0.5 + torch.rand(outputs, -(-inputs // group), device=device)) / 50 / inputs**0.5
+        return Encoded(Compact("fp8", codes.view(torch.uint8), scales, group))
+    like = {"dtype": torch.uint8, "device": device}
+    exponent = 125 - inputs.bit_length() // 2
+    scales = torch.randint(exponent, exponent + 2, (outputs, inputs // FP4_GROUP), **like)
+    codes = torch.randint(256, (outputs, inputs // 2), **like)
+    return Encoded(Compact("fp4", codes, scales, FP4_GROUP))
+
+
+@dataclass(frozen=True)
+class _Lazy:
+    """A `StoredTensor` whose values follow from its name, and are made when they are read."""
+
+    name: str
+    shape: tuple[int, ...]
+    encoding: str | None
+    device: torch.device
+
+    @property
+    def group(self):
+        return FP4_GROUP if self.encoding == "fp4" else 128
+
+    def rows(self, start, stop):
+        return replace(self, name=f"{self.name} {start}", shape=(stop - start, self.shape[1]))
+
+    def columns(self, start, stop):
+        return replace(self, name=f"{self.name} {start}", shape=(self.shape[0], stop - start))
+
+    def __getitem__(self, rows):
+        return _made(self)[rows]
+
+    def compact(self, rows=slice(None)):
+        return _made(self).compact(rows)
+
+
+@lru_cache(1)
+def _made(lazy):
+    device = lazy.device
+    if device.type == "cuda":
+        torch.cuda.manual_seed(zlib.crc32(lazy.name.encode()))
+    else:
+        torch.default_generator.manual_seed(zlib.crc32(lazy.name.encode()))
+    if len(lazy.shape) == 2:
+        return random_matrix(*lazy.shape, lazy.encoding, device=device)
+    return torch.randn(lazy.shape, device=device) / 8 + bool(re.search("norm|scale", lazy.name))
+
+
+class RandomWeights:
+    """`Weights` that have whatever is asked for. `encodings` maps patterns of names to formats."""
+
+    def __init__(self, device, encodings=(), experts=1):
+        self._device, self._encodings, self._experts = device, dict(encodings), experts
+
+    def __contains__(self, name):
+        return "language_model" not in name and "gate_up_proj" not in name
+
+    def find(self, name, *shape):
+        found = (kind for pattern, kind in self._encodings.items() if re.search(pattern, name))
+        return _Lazy(name, shape, next(found, None), self._device)
+
+    def vector(self, name, size):
+        """In the host's memory, as a checkpoint's are."""
+        return _made(_Lazy(name, (size,), None, torch.device("cpu")))
+
+    def tensor(self, name, *shape):
+        if name.endswith("tid2eid"):
+            return torch.arange(shape[0] * shape[1]).view(shape) % self._experts
+        return _made(_Lazy(name, shape, None, torch.device("cpu")))
+
+    @staticmethod
+    def forget():
+        _made.cache_clear()

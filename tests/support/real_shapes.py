@@ -1,0 +1,46 @@
+"""Published models' shapes, as networks with random weights."""
+
+from model.compute.loading import build_network
+from tests.support.deepseek_v4 import FLASH
+from tests.support.random_weights import RandomWeights
+
+QWEN3_8B = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": False,
+}
+QWEN3_CODER_30B = QWEN3_8B | {
+    "model_type": "qwen3_moe",
+    "max_position_embeddings": 262144,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "rope_theta": 1e7,
+}
+# One layer of each kind, and one more that routes by scores.
+V4_FLASH_LAYERS = FLASH | {"num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4, 0]}
+_V4_ENCODINGS = {
+    r"\.experts\.": "fp4",
+    r"shared_experts|\.w[qo]_[ab]\.|attn\.wkv\.": "fp8",
+}
+
+
+def random_network(config, backend):
+    is_v4 = config["model_type"] == "deepseek_v4"
+    encodings, experts = _V4_ENCODINGS if is_v4 else {}, config.get("n_routed_experts", 1)
+    network = build_network(config, RandomWeights(backend.device, encodings, experts), backend)
+    RandomWeights.forget()
+    return network

@@ -1,0 +1,79 @@
+"""A `Card` on the CPU, whose graphs are as unforgiving as CUDA's.
+
+A graph is the list of operators and launches that a function made, with the very tensors that they
+had. Replaying it runs none of the function's Python, and recording one that reads a value fails.
+"""
+
+from functools import partial
+from unittest.mock import patch
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import InterpretedFunction
+
+from tests.support.interpreter import mend
+
+_READS = {"tolist", "numpy", "item", "cpu", "__bool__", "__int__", "__index__", "__float__"}
+_SHAPED_BY_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+class _NoReading(TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function.__name__ in _READS:
+            raise RuntimeError(f"{function.__name__} waits for the device")
+        return function(*arguments, **(keywords or {}))
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        indices = tree_leaves(arguments[1:]) if operator is torch.ops.aten.index.Tensor else None
+        by_number = indices and all(i is None or i.dtype != torch.bool for i in indices)
+        if _SHAPED_BY_VALUES & set(operator.tags) and not by_number:
+            raise RuntimeError(f"{operator} waits for the device")
+        call = partial(operator, *arguments, **(keywords or {}))
+        result = call()
+        self.calls.append(partial(_repeat, call, tree_leaves(result)))
+        return result
+
+
+def _repeat(call, results):
+    for old, new in zip(results, tree_leaves(call()), strict=True):
+        if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+            old.copy_(new)
+
+
+class SimulatedCard:
+    device = torch.device("cpu")
+
+    def __init__(self, free=2 << 30, peak=0):
+        mend()
+        self.free, self.peak, self.replays = free, peak, 0
+
+    def free_bytes(self):
+        return self.free
+
+    def peak_bytes(self, run):
+        run()
+        return self.peak
+
+    def record(self, run):
+        recorder, launch = _Recorder(), InterpretedFunction.run
+
+        def put_off(*arguments, **keywords):
+            recorder.calls.append(partial(launch, *arguments, **keywords))
+
+        with patch.object(InterpretedFunction, "run", put_off), _NoReading(), recorder:
+            run()
+
+        def replay():
+            self.replays += 1
+            for call in recorder.calls:
+                call()
+
+        return replay
