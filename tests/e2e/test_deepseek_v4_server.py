@@ -16,15 +16,15 @@ from tests.support.processes import served, until
 
 pytestmark = pytest.mark.e2e
 
-NAME, CITIES = "get_weather", ["Paris", "Lima"]
+NAME, CITIES = "weather", ["Paris", "Lima"]
 SCHEMA = {
     "type": "object",
-    "properties": {"city": {"type": "string", "enum": CITIES}, "metric": {"type": "boolean"}},
-    "required": ["city", "metric"],
+    "properties": {"city": {"type": "string", "enum": CITIES}},
+    "required": ["city"],
     "additionalProperties": False,
 }
 OPENING = 2  # tokens at a prompt's end, which come after its snapshot
-VALID = [{"city": city, "metric": metric} for city in CITIES for metric in (True, False)]
+VALID = [{"city": city} for city in CITIES]
 
 
 @pytest.fixture(scope="module")

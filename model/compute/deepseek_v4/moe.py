@@ -15,7 +15,7 @@ class Experts:
         count, backend = sizes.n_routed_experts, checkpoint.backend
         self._sizes = sizes
         self._router = checkpoint.floats("gate.weight", count, sizes.hidden_size)
-        self._table = self._bias = None
+        self._table = None
         if hashed:
             shape = (sizes.vocab_size, sizes.num_experts_per_tok)
             self._table = checkpoint.experts_table("gate.tid2eid", *shape, experts=count)
@@ -37,7 +37,7 @@ class Experts:
         weights = scores.gather(1, chosen)
         weights *= self._sizes.routed_scaling_factor / (weights.sum(1, keepdim=True) + 1e-20)
         gate, up = self._shared_in(x).chunk(2, dim=1)
-        shared = self._shared_out(activate(gate, up, self._activation))
+        shared: Tensor = self._shared_out(activate(gate, up, self._activation))
         return shared.add_(self._routed(x, chosen.to(torch.int32), weights))
 
 
