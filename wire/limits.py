@@ -14,8 +14,8 @@ MAX_DEPTH = 128  # of JSON's arrays and objects
 MAX_VALUES = 2**22  # in a body; each costs up to 70 bytes once it is parsed
 MAX_MESSAGES = 100_000
 MAX_TOOLS = 4096
-MAX_SCHEMA_BYTES = 2**20  # or of a grammar
-MAX_ALL_SCHEMAS_BYTES = 8 * 2**20
+MAX_SCHEMA_BYTES = 2**18  # or of a grammar; compiling a wider one takes more than its share
+MAX_ALL_SCHEMAS_BYTES = 4 * 2**20
 MAX_N = 128
 MAX_CHOICES = 1024  # of all a request's prompts
 MAX_STOPS = 64
@@ -66,5 +66,5 @@ def _checked_size(definition: OutputFormat | None, subject: str, param: str) -> 
         case _:
             return 0
     if size > MAX_SCHEMA_BYTES:
-        raise OverLimit(f"{param}: {subject} is over {mebibytes(MAX_SCHEMA_BYTES)}", param=param)
+        raise OverLimit(f"{param}: {subject} is over {MAX_SCHEMA_BYTES // 2**10} KiB", param=param)
     return size

@@ -5,7 +5,8 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 
-from tests.support.harness import completion, run, scripted_pipeline, text_of
+from tests.support.harness import completion, run, scripted_pipeline, socketless_client, text_of
+from tests.support.http import frames
 from tests.support.scripted import ScriptedWorker
 from wire.errors import InternalError
 
@@ -67,3 +68,26 @@ async def test_a_worker_that_cannot_start_is_retried_ever_more_slowly(text, cloc
         assert text_of(await run(pipeline, completion("Hello"))) == REPLY
         assert pipeline.healthy
     assert attempts[1:] == [0, 1, 3, 7, 15]
+
+
+async def test_a_stream_sees_only_keep_alives_while_the_worker_is_replaced(text, clock):
+    worker, health = ScriptedWorker(text, REPLY, step_seconds=0.1), []
+    open_link = worker.open_link
+
+    @asynccontextmanager
+    async def slow_to_restart():
+        if worker.starts:
+            await trio.sleep(35)
+            health.append((await client.get("/health")).status_code)
+        async with open_link() as link:
+            yield link
+
+    worker.open_link = slow_to_restart
+    worker.before_step = lambda plan: plan.step == 10 and worker.kill()
+    async with scripted_pipeline(worker) as pipeline:
+        client = socketless_client(pipeline)
+        body = {"prompt": "Hello", "max_tokens": 100, "stream": True}
+        reply = await client.post("/v1/completions", json=body)
+    parts = reply.text.split(": keep-alive\n\n")
+    said = ["".join(chunk["choices"][0]["text"] for chunk in frames(part)) for part in parts]
+    assert (said, health) == ([REPLY[:10], "", "", REPLY[10:]], [503])

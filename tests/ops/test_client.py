@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -161,6 +163,17 @@ def test_a_loading_server_is_waited_for(capsys):
     ) as url:
         assert find_server(url, None, "late").url == url
     assert f"waiting for {url}, which says 'Soon.'" in capsys.readouterr().err
+
+
+def test_but_not_for_ever(monkeypatch):
+    minutes = itertools.count()
+    clock = SimpleNamespace(monotonic=lambda: 60 * next(minutes), sleep=lambda seconds: None)
+    monkeypatch.setattr(client, "time", clock)
+    with (
+        answering(*[(503, '{"error": {"message": "Soon."}}')] * 10) as url,
+        pytest.raises(StartupError, match=r"After 10 minutes .* still says 'Soon.'"),
+    ):
+        find_server(url, None)
 
 
 @pytest.mark.parametrize(("model", "started"), [(None, []), ("tiny", []), ("other", ["other"])])
