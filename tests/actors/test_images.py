@@ -34,6 +34,7 @@ from tests.support.pictures import (
     write_vision_model,
 )
 from tests.support.scripted import ScriptedWorker
+from tests.support.sockets import create, socket_host
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 FIRST, SECOND, THIRD = (noise(seed) for seed in (1, 2, 3))
@@ -76,9 +77,9 @@ class RealWorker(ScriptedWorker):
         piped = msgspec.msgpack.decode(msgspec.msgpack.encode(plan), type=type(plan))
         return self._runner.run(piped).outputs
 
-    @property
-    def admissions(self):
-        return [admit for plan in self.plans for admit in plan.admit]
+
+def admissions(worker):
+    return [admit for plan in worker.plans for admit in plan.admit]
 
 
 def part(path, each):
@@ -172,7 +173,7 @@ async def test_two_images_under_one_prompt_share_only_what_comes_before_them(tin
         await check(client, tiny, FIRST, "And", SECOND, "What?")
         other = await check(client, tiny, FIRST, "And", THIRD, "What?")
         again = await check(client, tiny, FIRST, "And", SECOND, "What?")
-    whole, late, none = (admit.tiles for admit in worker.admissions)
+    whole, late, none = (admit.tiles for admit in admissions(worker))
     assert cached(other) == late[0].start == whole[len(whole) // 2].start
     assert (cached(again), none) == (again["prompt_tokens"] - 1, [])
     trace = jobs[1].trace
@@ -199,7 +200,7 @@ async def test_a_new_worker_is_given_the_images_again(tiny, monkeypatch):
     worker.before_step = lambda plan: plan.step == 12 and worker.kill()
     async with client_of(worker) as client:
         await check(client, tiny, "Hi", FIRST)
-    before, after = worker.admissions
+    before, after = admissions(worker)
     assert worker.starts == 2 and before.tiles == after.tiles
 
 
@@ -214,9 +215,28 @@ async def test_every_dialect_gives_the_same_prompt_and_count(tiny, history):
         for path, counter in ((RESPONSES, "input_tokens"), (MESSAGES, "count_tokens")):
             request = body(path, history(path, "See", FIRST))
             counts.append((await client.post(f"{path}/{counter}", json=request)).json())
-    first, *others = ((admit.tokens, admit.tiles) for admit in worker.admissions)
+    first, *others = ((admit.tokens, admit.tiles) for admit in admissions(worker))
     assert others == [first, first] and len(first[1]) == 7
     assert [count["input_tokens"] for count in counts] == [len(first[0])] * 2
+
+
+async def test_a_sockets_next_turn_brings_only_its_new_image_to_the_worker(tiny, tmp_path):
+    worker = ScriptedWorker(tiny.text)
+    async with socket_host(worker, tmp_path) as host, host.connect(RESPONSES) as client:
+        first = (await client.ask(create(asking(RESPONSES, FIRST))))["response"]
+        await client.ask(create(asking(RESPONSES, SECOND), previous_response_id=first["id"]))
+    earlier, later = admissions(worker)
+    assert later.tokens[: len(earlier.tokens) - 1] == earlier.tokens[:-1]
+    assert len(later.tiles) == 7 and later.tiles[0].start > len(earlier.tokens)
+
+
+async def test_a_batch_takes_images(tiny):
+    worker = ScriptedWorker(tiny.text)
+    requests = [{"custom_id": "a", "params": body(MESSAGES, asking(MESSAGES, FIRST))}]
+    async with scripted_server(worker) as server:
+        await server.client.post(f"{MESSAGES}/batches", json={"requests": requests})
+        await eventually(lambda: worker.prompts)
+    assert [len(admit.tiles) for admit in admissions(worker)] == [7]
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])

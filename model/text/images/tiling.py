@@ -100,9 +100,9 @@ class Tiling:
             return Grid((width, height))
         if width >= height:
             rows = ceil(int(across * self.side / (width / height)) / self.side)
-            return Grid((width, height), across, rows)
+            return Grid((width, height), across, max(1, rows))
         columns = ceil(int(across * self.side * (width / height)) / self.side)
-        return Grid((width, height), columns, across)
+        return Grid((width, height), max(1, columns), across)
 
     def spell(self, grid: Grid) -> str:
         """The text that stands for the image in a prompt."""

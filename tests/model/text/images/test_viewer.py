@@ -1,4 +1,5 @@
 import base64
+from dataclasses import replace
 from urllib.parse import quote, quote_from_bytes
 
 import pytest
@@ -158,3 +159,9 @@ def test_a_processor_that_we_would_get_wrong_is_refused(tmp_path, processor):
     write_vision_text_side(tmp_path, **processor)
     with pytest.raises(StartupError, match=r"preprocessor_config\.json"):
         TextModel.load(tmp_path)
+
+
+def test_a_sliver_has_a_line_of_tiles_whatever_the_rounding(text):
+    for side in range(1, 200):
+        tiling = replace(text.tiling, side=side, size=2 * side)
+        assert (tiling.grid(1, 9999).tiles, tiling.grid(9999, 1).tiles) == (3, 3)
