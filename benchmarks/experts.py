@@ -47,7 +47,7 @@ def resident_bytes() -> int:
 
 
 def stored_expert(folder: Path, kind: str) -> Expert:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, shape in SHAPES.items():
         tensors |= WRITERS[kind](f"{name}.weight", torch.randn(shape) / 50)
     weights = published.saved(folder, tensors)  # type: ignore[no-untyped-call]

@@ -39,7 +39,8 @@ class Weights:
             scales = next((stored[name] for name in _scale_names(entry) if name in stored), None)
             if scales is not None:
                 name = entry.name.removesuffix(_BLOCKS)
-                del self._entries[entry.name], self._entries[scales.name]
+                self._entries.pop(entry.name, None)
+                self._entries.pop(scales.name, None)
                 self._entries[name], self._scales[name] = entry, scales
 
     def __contains__(self, name: str) -> bool:
