@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 import traceback
+from importlib.util import find_spec
 
 CASES = ("dense", "mixture", "v4")
 _TEST_SECONDS = 240
@@ -54,6 +55,8 @@ def main() -> int:
 
 def _tests_pass(tiny: bool) -> bool:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/model/compute/gpu"]
+    if not tiny and find_spec("xdist"):
+        command += ["-n", "4"]  # Most of their time goes to compiling.
     environment = os.environ | ({} if tiny else {"TERCET_TEST_GPU": "1"})
     try:
         return subprocess.run(command, env=environment, timeout=_TEST_SECONDS).returncode == 0

@@ -1,5 +1,8 @@
 """What `benchmarks.gpu` measures."""
 
+# mypy: allow-untyped-calls
+
+import gc
 import random
 import statistics
 import time
@@ -101,6 +104,7 @@ class Bench:
         self._say(f"  the same with top_p: {(scale.reply - 1) / decode:,.1f} tokens/s")
         ours = sum(served.seconds(scale.streams, scale.prompt, scale.reply))
         del served
+        gc.collect()  # Its KV has all of the device's memory.
         theirs, tokens = self._transformers_seconds(config), scale.streams * scale.reply
         self._say(
             f"  {scale.streams} streams, {scale.prompt} in and {scale.reply} out: "
@@ -149,7 +153,7 @@ class Bench:
 
         scale, factory = self._scale, AutoModelForCausalLM.from_config
         with self._device:
-            model: Any = factory(AutoConfig.for_model(**config), dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
+            model: Any = factory(AutoConfig.for_model(**config), dtype=torch.bfloat16)
             prompts = torch.randint(config["vocab_size"], (scale.streams, scale.prompt))
 
         def generate(count: int) -> None:

@@ -108,7 +108,8 @@ class Sampler:
         key = struct.pack("<QQQ", self.params.seed, self._choice, position)
         runners = GROUP + -(-vocab_size // GROUP)
         bits = np.frombuffer(hashlib.shake_128(key).digest(4 * runners), "<u4")
-        return -np.log((bits + 0.5) / 2**32)
+        times: NDArray[np.float64] = -np.log((bits + 0.5) / 2**32)
+        return times
 
 
 def token_weights(logits: Row, peak: float, params: SamplingParams) -> Row:

@@ -1,1 +1,1 @@
-"""Running a network on an NVIDIA or AMD GPU. Only `card` calls CUDA itself."""
+"""Running a network on an NVIDIA or AMD GPU."""

@@ -1,4 +1,4 @@
-"""The GPU's kernels. Importing any module of this package imports Triton.
+"""The GPU's kernels, which are imported only where there is Triton.
 
 Each module holds kernels and the functions that launch them. Those never read a tensor's values on
 the host, so a CUDA graph can hold them. Offsets that grow with tokens, blocks or experts are int64.
