@@ -202,8 +202,12 @@ def test_a_disaggregated_response_is_stored_and_continued(pair):
 
     prompt = opening()
     second = two_turns(partial(pair.post, "disaggregated"))
-    assert second["usage"]["input_tokens_details"]["cached_tokens"] > 50
-    assert steady(second) == steady(two_turns(pair.post_alone))
+    single = two_turns(pair.post_alone)
+    assert second["tercet"]["warm"] == single["tercet"]["warm"] > 50
+    # The router puts the prefill's count in our usage, and that lacks the reply before.
+    ours, singles = (each["usage"].pop("input_tokens_details") for each in (second, single))
+    assert 0 <= singles["cached_tokens"] - ours["cached_tokens"] <= 4
+    assert steady(second) == steady(single)
     stored = pair.client.get(f"{pair.fronts['disaggregated'].url}{RESPONSES}/{second['id']}")
     assert stored.json()["output"] == second["output"]
 

@@ -1,0 +1,48 @@
+"""A real server over a scripted worker whose every step takes the same time, as a device's does."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import trio
+
+from actors.engine import Blueprint
+from actors.scheduler.policy import Limits
+from benchmarks.null_server import NullLink, draw_blueprint
+from model.protocol import FromWorker, Result
+from ops.logs import configure_logging
+from ops.service import Service
+from ops.settings import Settings, load_settings
+from ops.standalone import listen, serve_until_signalled
+
+STEP_SECONDS = 0.05
+SLOTS = 16  # replies in a step
+
+
+class PacedLink(NullLink):
+    async def receive(self) -> FromWorker:
+        answer = await super().receive()
+        if isinstance(answer, Result) and answer.outputs:
+            await trio.sleep(STEP_SECONDS)
+        return answer
+
+
+def draw_paced(settings: Settings) -> Blueprint:
+    blueprint = draw_blueprint(settings)
+
+    @asynccontextmanager
+    async def open_link() -> AsyncIterator[PacedLink]:
+        yield PacedLink(blueprint.text)
+
+    return replace(blueprint, open_link=open_link, limits=Limits(max_running=SLOTS))
+
+
+def main() -> None:
+    settings = load_settings()
+    configure_logging(settings.log_format, settings.log_level)
+    listener = listen(settings.host, settings.port)
+    trio.run(serve_until_signalled, Service(settings, draw_paced), listener)
+
+
+if __name__ == "__main__":
+    main()
