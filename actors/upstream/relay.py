@@ -24,7 +24,7 @@ logger = logging.getLogger("tercet.upstream")
 
 _PAUSES = (0.0, 0.5)  # seconds before each new try; a pooled connection may only have gone stale
 _LAST_BYTES_SECONDS = 1.0
-_KEPT_FRAMES = 200  # in the trace, from each end of a long reply
+_KEPT_FRAMES = 50  # in the trace, from each end of a long reply
 
 
 @dataclass(slots=True)

@@ -35,6 +35,7 @@ class Entry:
         packed = encode(detail)
         if len(packed) > most:
             packed = encode(_clipped(detail))
+        packed = bytes(memoryview(packed))  # msgspec's buffer keeps up to half as much again spare
         ids = sum(len(id) + 64 for id in (*row.call_ids, *row.result_ids))
         return cls(row, packed, marks, dict(marks), len(packed) + _ROW_BYTES + ids)
 

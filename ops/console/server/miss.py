@@ -20,8 +20,9 @@ def explain_miss(prompt: Prompt, departure: Departure, vocabulary: Vocabulary) -
 
     def spell(tokens: Sequence[int]) -> str:
         pieces: list[bytes] = []
-        for in_image, run in groupby(tokens, lambda token: token >= FIRST_STAND_IN):
-            pieces += [b"[image %x]" % next(run)] if in_image else map(vocabulary.token_bytes, run)
+        for in_image, group in groupby(tokens, lambda token: token >= FIRST_STAND_IN):
+            run = list(group)
+            pieces += [b"[image %x]" % run[0]] if in_image else map(vocabulary.token_bytes, run)
         return b"".join(pieces).decode(errors="ignore")
 
     # Spelt with what comes before, since tokens may part in the middle of a character or a word.

@@ -98,7 +98,7 @@ async def test_the_trace_has_what_was_sent_and_both_ends_of_what_came_back():
     assert trace.upstream_request == upstream.bodies[0]
     assert "<0>" in trace.upstream_reply[0]
     assert trace.upstream_reply[-1] == "[DONE]"
-    assert len(trace.upstream_reply) <= 800
+    assert len(trace.upstream_reply) <= 200
 
 
 async def test_tls_is_verified_against_the_systems_authorities(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 import gc
 import json
+import tracemalloc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -10,6 +12,7 @@ from ops.console import protocol as ask
 from ops.console.protocol import ConsoleError
 from ops.console.server import history
 from ops.console.server.actor import ConsoleActor
+from ops.console.server.history import Entry
 from ops.console.server.session import Session
 from ops.settings import Settings
 from tests.support.consoles import CALL, CHAT_TOOLS, SCHEMA, chat, watched
@@ -246,3 +249,13 @@ async def test_a_fault_in_keeping_a_request_does_not_fail_it(text, clock, monkey
     async with watched(ScriptedWorker(text)) as server:
         assert (await server.post(CHAT, chat("Hi"))).json()["choices"]
     assert "could not be kept" in caplog.text
+
+
+def test_an_entry_takes_no_more_memory_than_it_is_counted_for():
+    row, detail = SimpleNamespace(call_ids=(), result_ids=()), ["x" * 1000] * 100 + ["a\n" * 3000]
+    tracemalloc.start()
+    try:
+        entry = Entry.of(row, detail, {}, most=2**20)
+        assert tracemalloc.get_traced_memory()[0] <= entry.size
+    finally:
+        tracemalloc.stop()
