@@ -8,6 +8,7 @@ has a gated delta net in three layers of four. `benchmarks.generation` has the m
 
 import argparse
 import tempfile
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -35,7 +36,7 @@ SHAPE = {
     "num_experts": 64,
     "num_experts_per_tok": 8,
 }
-FAMILIES = {
+FAMILIES: dict[str, Mapping[str, object]] = {
     "qwen3_moe": SHAPE,
     "qwen3_next": SHAPE
     | {"layer_types": None, "shared_expert_intermediate_size": 384}
@@ -56,7 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--family", choices=FAMILIES, default="qwen3_moe")
     parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--quantize", default="auto")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -77,7 +77,8 @@ def _fetch(model: str, *, weights: bool, vet: Vet | None = None) -> Checkpoint:
     def download(paths: Iterable[str]) -> None:
         paths = list(paths)
         shards = [path for path in paths if path.endswith(".safetensors")]
-        if vet and shards and (tensors := repository.tensors(shards)):
+        lacking = not all((repository.folder / shard).is_file() for shard in shards)
+        if vet and lacking and (tensors := repository.tensors(shards)):
             vet(model, repository.folder, tensors)
         repository.download(paths)
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,30 +20,27 @@ from model.fit import Answer, Question
 from model.folder import read_json
 from model.protocol import Device, Launch, Quantize
 
-_GPU_COUNTS = (2, 4, 8, 16, 32, 64)
+_MOST_GPUS = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    """The weights in one precision, on one kind of device."""
+    """One rank's weights, in one precision, on one kind of device."""
 
     weights: int  # bytes
-    free: int  # bytes on one device
+    free: int  # bytes that the rank can have
     gpus: int = 0  # that the machine has, if the weights go to GPUs
 
-    def share(self, ranks: int) -> int:
-        """The least that one device holds. Ranks on a CPU share its memory."""
-        return self.weights // ranks if self.gpus else self.weights
-
-    def fits(self, ranks: int = 1) -> bool:
-        try:
-            memory_for_kv(self.free, self.share(ranks), self.share(ranks), None)
-        except StartupError:
-            return False
-        return True
+    @property
+    def fits(self) -> bool:
+        with suppress(StartupError):
+            memory_for_kv(self.free, self.weights, self.weights, None)
+            return True
+        return False
 
 
-Place = Callable[[Device, Quantize], Placement]
+# Raises `StartupError` if the model can't be split over that many ranks.
+Place = Callable[[Device, Quantize, int], Placement]
 
 
 def answer(question: Question) -> Answer:
@@ -52,11 +50,12 @@ def answer(question: Question) -> Answer:
         for name, tensor in question.tensors.items()
     ]
 
-    def place(device: Device, quantize: Quantize) -> Placement:
+    def place(device: Device, quantize: Quantize, ranks: int) -> Placement:
+        check_division(config, ranks)
         platform = choose_platform(stored_precision(entries), quantize, launch.dtype, device)
         gpus = torch.cuda.device_count() if uses_gpu(device, quantize) else 0
-        weights = loaded_bytes(config, entries, platform)
-        return Placement(weights, free_memory(device, quantize), gpus)
+        free = free_memory(device, quantize) // (1 if gpus else ranks)
+        return Placement(loaded_bytes(config, entries, platform, ranks), free, gpus)
 
     try:
         config = read_json(Path(launch.folder) / "config.json")
@@ -72,30 +71,45 @@ def answer(question: Question) -> Answer:
 
 def judge(name: str, launch: Launch, place: Place) -> str:
     """Says that the model will fit, or raises `StartupError` with what would."""
-    asked, ranks = place(launch.device, launch.quantize), launch.tensor_parallel
-    where = "of memory" if not asked.gpus else "on the GPU" if ranks == 1 else "on each GPU"
-    sizes = f"its weights take {_size(asked.weights)}, and {_size(asked.free)} {where} is free"
-    if not asked.fits(ranks):
-        remedies = [*_remedies(asked, place), "--upstream URL, as a gateway to a larger machine"]
+    ranks = launch.tensor_parallel
+    asked = place(launch.device, launch.quantize, ranks)
+    if 0 < asked.gpus < ranks:
+        raise StartupError(
+            f"--tensor-parallel {ranks} needs as many GPUs, and there are {asked.gpus}."
+        )
+    each = f"on each of {ranks} ranks " if ranks > 1 else ""
+    free = f"{_size(asked.free)} of {'GPU memory' if asked.gpus else 'memory'}"
+    sizes = f"{each}its weights take {_size(asked.weights)}, and {free} is free"
+    if not asked.fits:
         raise StartupError(
             f"{name} won't fit, so it was not downloaded: {sizes}. "
-            f"What would: {'; or '.join(remedies)}."
+            f"What would: {'; or '.join(_remedies(launch, asked.gpus, place))}."
         )
-    memory_for_kv(asked.free, asked.share(ranks), asked.share(ranks), launch.kv_memory)
+    memory_for_kv(asked.free, asked.weights, asked.weights, launch.kv_memory)
     return f"{name} will fit: {sizes}."
 
 
-def _remedies(asked: Placement, place: Place) -> Iterator[str]:
-    if asked.gpus and (count := next(filter(asked.fits, _GPU_COUNTS), None)):
-        lacking = f" (this machine has {asked.gpus})" if count > asked.gpus else ""
-        yield f"--tensor-parallel {count} at the least, over as many such GPUs{lacking}"
+def _remedies(launch: Launch, gpus: int, place: Place) -> Iterator[str]:
+    if gpus and (ranks := _fewest_ranks(launch, place)):
+        lacking = f", on a machine with {ranks} such GPUs" if ranks > gpus else ""
+        yield f"--tensor-parallel {ranks}{lacking}"
     for quantize in ("int8", "int4"):
-        if (quantized := place("cpu", quantize)).fits():
-            device = "--device cpu " if asked.gpus else ""
-            yield f"{device}--quantize {quantize}, in {_size(quantized.weights)}"
+        if (quantized := place("cpu", quantize, 1)).fits:
+            device = "--device cpu " if gpus else ""
+            alone = " on one rank" if launch.tensor_parallel > 1 else ""
+            yield f"{device}--quantize {quantize}{alone}, in {_size(quantized.weights)}"
             break
-    if not asked.gpus:
+    if not gpus:
         yield "a machine with more memory, or with several GPUs and --tensor-parallel"
+    yield "--upstream URL, as a gateway to a larger machine"
+
+
+def _fewest_ranks(launch: Launch, place: Place) -> int | None:
+    for ranks in range(launch.tensor_parallel + 1, _MOST_GPUS + 1):
+        with suppress(StartupError):
+            if place(launch.device, launch.quantize, ranks).fits:
+                return ranks
+    return None
 
 
 def _size(count: int) -> str:

@@ -156,8 +156,8 @@ def test_a_model_is_vetted_by_its_headers_before_its_weights_are_downloaded(hub,
     assert str(refused.value) == f"{NAME} True {{'weight': [50000], 'other': [50000]}}"
     blobs = Path(constants.HF_HUB_CACHE).glob("*/blobs/*")
     assert sum(blob.stat().st_size for blob in blobs) < 1000
-    fetch_checkpoint(NAME)
-    assert fetch_checkpoint(NAME, vet).name == NAME  # nothing is left to download
+    (fetch_checkpoint(NAME).folder / "tokenizer.json").unlink()
+    assert fetch_checkpoint(NAME, vet).name == NAME  # no weights are left to download
 
 
 def test_a_header_that_cannot_be_read_is_left_to_the_download(hub):

@@ -118,8 +118,8 @@ class DeltaNet(nn.Module):
         query, key, value = self._convolve(cohort, mixed).tensor_split(
             [net.key_dim, 2 * net.key_dim], dim=-1
         )
-        query, key = (l2norm(x.unflatten(-1, (-1, net.head_k_dim))) for x in (query, key))
-        value = value.unflatten(-1, (-1, net.head_v_dim))
+        query, key = (l2norm(torch.unflatten(x, -1, (-1, net.head_k_dim))) for x in (query, key))
+        value = torch.unflatten(value, -1, (-1, net.head_v_dim))
         memories = cohort.gather(self._memories)
         if length == 1:
             out = _one_token(memories, query, key, value, strength, decay)

@@ -36,8 +36,8 @@ class RmsNorm(nn.Module):
         self._floor = weight.new_tensor((len(weight) * epsilon) ** 0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        return (x * self._weight).div_(lengths.hypot_(self._floor))
+        lengths: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        return x.mul(self._weight).div_(lengths.hypot_(self._floor))
 
 
 def leaner(norm: Any) -> nn.Module:

@@ -53,10 +53,13 @@ def test_the_bits_that_a_weight_takes(tensors, precision, bits):
 def verdict(bf16, memory, gpu=0, gpus=0, **settings):
     """Sizes are in GiB."""
 
-    def place(device, quantize):
+    def place(device, quantize, ranks):
+        if 64 % ranks:
+            raise StartupError(f"{ranks} ranks can't split 64 experts")
         if gpus and device != "cpu":
-            return Placement(bf16 * GIB, gpu * GIB, gpus)
-        return Placement(bf16 * GIB // {"none": 1, "int4": 4}.get(quantize, 2), memory * GIB)
+            return Placement(bf16 * GIB // ranks, gpu * GIB, gpus)
+        weights = bf16 * GIB // {"none": 1, "int4": 4}.get(quantize, 2)
+        return Placement(weights // ranks, memory * GIB // ranks)
 
     try:
         return judge("acme/big", Launch("", (), **settings), place)
@@ -72,12 +75,13 @@ def verdict(bf16, memory, gpu=0, gpus=0, **settings):
         (verdict(60, 16), "--quantize int4, in 15.0 GiB", "int8"),
         (verdict(600, 16), "--upstream", "--quantize"),
         (verdict(60, 16, tensor_parallel=4), "won't fit", "will fit"),
-        (verdict(160, 30, gpu=79, gpus=8), "--tensor-parallel 4 at the least", "this machine"),
-        (verdict(160, 99, gpu=79, gpus=1), "(this machine has 1); or --device cpu", "will fit"),
+        (verdict(160, 30, gpu=79, gpus=8), "--tensor-parallel 4; or", "such GPUs"),
+        (verdict(160, 99, gpu=79, gpus=1), "4 such GPUs; or --device cpu", "will fit"),
         (verdict(160, 30, gpu=79, gpus=8, tensor_parallel=4), "will fit", "refused"),
+        (verdict(160, 30, gpu=79, gpus=2, tensor_parallel=4), "there are 2", "will fit"),
         (verdict(60, 32, kv_memory=8 * GIB), "--kv-memory 8.0 GiB", "will fit"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_the_verdict_names_only_what_would_help(said, has, lacks):
     assert has in said and lacks not in said and "\n" not in said

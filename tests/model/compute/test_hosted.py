@@ -125,6 +125,7 @@ async def test_kimi_k2_runs_without_the_code_that_its_config_names(tmp_path):
     [
         ("deepseek_v3", "fp8", r"_proj(_with_mqa)?\.weight$"),
         ("minimax_m2", "fp8", r"(_proj|w\d)\.weight$"),
+        ("qwen3", "fp8", r"_proj\.weight$"),
         ("gpt_oss", "mxfp4", r"experts\.\w+_proj$"),
     ],
 )
