@@ -6,7 +6,6 @@ loop to a run-time bound under numpy 2.4. Set TRITON_INTERPRET=1 before Triton i
 """
 
 import functools
-import warnings
 
 import numpy as np
 import torch
@@ -49,7 +48,9 @@ def mend():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    warnings.filterwarnings("ignore", module=interpreter.__name__)  # Unused rows hold anything.
+    # The rows of experts that nobody chose hold anything, and numpy would warn of it.
+    launch = interpreter.GridExecutor.__call__
+    interpreter.GridExecutor.__call__ = np.errstate(all="ignore")(launch)
     InterpreterBuilder.cast_impl = cast_with_rounding
     InterpreterBuilder.binary_op = binary_of_values
     InterpreterBuilder.create_masked_load = load_with_other
