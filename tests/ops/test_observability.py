@@ -52,7 +52,7 @@ async def test_metrics_follow_requests_the_cache_and_aborts(worker):
     assert after["tercet_prompt_tokens_total", "team"] == 24 + len("Hi")
     assert after["tercet_output_tokens_total", "team"] > 2 * 6
     assert after["tercet_key_requests_total", "team"] == 3
-    assert after["tercet_cached_tokens_total", "team"] == 11
+    assert after["tercet_cached_tokens_total", "team"] == 11 + len("H")
     assert (
         after["tercet_aborts_total", "client"] == after["tercet_requests_ended_total", "499"] == 1
     )
