@@ -26,9 +26,9 @@ from tests.support import fleet
 from wire.handover import FIELD
 
 _REPLICA = (sys.executable, "-m", "benchmarks.paced_replica")
-_CLIENTS_A_SLOT = 2
-_REPLY_TOKENS = 100
-_WARM_UP_SECONDS = 5.0
+_CLIENTS_A_REPLICA = SLOTS * 3 // 2
+_REPLY_TOKENS = 300
+_WARM_UP_SECONDS = _REPLY_TOKENS * STEP_SECONDS  # over which the clients begin
 _HANDOVER_TOKENS = 2000
 _HANDOVER_ROUNDS = 3
 
@@ -44,7 +44,7 @@ class Crowd:
         """Tokens that arrived in a second, and the share of this machine's CPUs that was busy."""
         async with trio.open_nursery() as nursery:
             for number in range(clients):
-                nursery.start_soon(self._ask_for_ever, _WARM_UP_SECONDS / 2 * number / clients)
+                nursery.start_soon(self._ask_for_ever, _WARM_UP_SECONDS * number / clients)
             await trio.sleep(_WARM_UP_SECONDS)
             psutil.cpu_percent()
             before, began = self._tokens, time.perf_counter()
@@ -78,10 +78,12 @@ def _request() -> bytes:
 
 
 def scaling(count: int, seconds: float) -> None:
-    print(f"Steps of {STEP_SECONDS * 1000:g} ms, {SLOTS} replies a step")
+    print(
+        f"Steps of {STEP_SECONDS * 1000:g} ms, {SLOTS} replies a step, {_REPLY_TOKENS} tokens a reply"
+    )
     with ExitStack() as stack:
         replicas = [stack.enter_context(running(command=_REPLICA)) for _ in range(count)]
-        clients = _CLIENTS_A_SLOT * SLOTS
+        clients = _CLIENTS_A_REPLICA
         one, busy = trio.run(Crowd(replicas[0].port).measure, clients, seconds)
         print(f"{'1 replica, with no front':32} {one:6.0f} tokens/s  1.00x  CPUs {busy:.0%} busy")
         for name, recipe in (("HAProxy", fleet.haproxy), ("vllm-router", fleet.routed)):
