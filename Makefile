@@ -10,10 +10,10 @@ serve: .venv/.installed
 	@exec $(BIN)/tercet serve $(MODEL) $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -m "not e2e" $(ARGS)
+	$(BIN)/pytest -m "not e2e" --numprocesses 2 --dist loadfile $(ARGS)
 
 e2e: .venv/.installed-dev
-	$(BIN)/pytest -m e2e $(ARGS)
+	$(BIN)/pytest -m e2e --numprocesses 3 --dist loadfile $(ARGS)
 
 # Needs a GPU, and no network: BIN=/path/to/bin uses an environment that is already there.
 gpu-check: $(if $(filter .venv/bin,$(BIN)),.venv/.installed-dev)

@@ -19,6 +19,10 @@ settings.load_profile("tercet")
 if not os.environ.get("TERCET_TEST_GPU"):
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
+# torch's threads would spin while another test has their core.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):

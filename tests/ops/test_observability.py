@@ -62,7 +62,8 @@ async def test_metrics_follow_requests_the_cache_and_aborts(worker):
 async def test_the_manual_lists_every_metric(worker):
     async with scripted_server(worker) as server:
         served = set(re.findall(r"# TYPE (\S+)", (await server.client.get("/metrics")).text))
-    manual = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "deployment.md").read_text() + (docs / "fleet.md").read_text()
     assert set(re.findall(r"`((?:tercet_|vllm:)\w+)", manual)) == served
 
 

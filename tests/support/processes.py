@@ -83,6 +83,8 @@ def running(*command, env=None, cwd=None):
     with tempfile.TemporaryDirectory() as folder:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TERCET_")}
         private = {"XDG_DATA_HOME": folder, "XDG_RUNTIME_DIR": folder}
+        if "PYTEST_XDIST_WORKER" in os.environ:  # more would spin while another test has the core
+            private |= {"TERCET_THREADS": "1"}
         log_path = Path(folder, "log")
         with log_path.open("wb") as log:
             process = subprocess.Popen(
