@@ -78,9 +78,7 @@ def _request() -> bytes:
 
 
 def scaling(count: int, seconds: float) -> None:
-    print(
-        f"Steps of {STEP_SECONDS * 1000:g} ms, {SLOTS} replies a step, {_REPLY_TOKENS} tokens a reply"
-    )
+    print(f"Steps of {STEP_SECONDS * 1000:g} ms, {SLOTS} replies of {_REPLY_TOKENS} tokens at once")
     with ExitStack() as stack:
         replicas = [stack.enter_context(running(command=_REPLICA)) for _ in range(count)]
         clients = _CLIENTS_A_REPLICA
