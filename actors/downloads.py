@@ -4,6 +4,7 @@ It runs in the request's own task, so a slow host holds up nobody else, and a di
 A failure is noted on its image: whether that is a 400 or a notice depends on where the image is.
 """
 
+import re
 import ssl
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,11 +14,11 @@ import trio
 
 from model.text.images.picture import (
     MAX_BYTES,
-    MAX_IMAGES,
     TOO_MANY_BYTES,
     BadImage,
     Downloaded,
     is_remote,
+    within_limit,
 )
 from wire.limits import MAX_BODY_BYTES, mebibytes
 from wire.request import Conversation, Image, Request, Source
@@ -25,6 +26,8 @@ from wire.request import Conversation, Image, Request, Source
 SECONDS = 20.0  # for all of a request's images
 MAX_REDIRECTS = 3
 _AT_ONCE = 4
+# Only these have subdomains. An IPv6 address may end in any text, as its zone: [::1%.example.com].
+_DNS_NAME = re.compile(r"[a-z0-9_.-]{1,253}")
 # A compressed body could swell past any limit before we had counted it.
 _HEADERS = {"accept": "image/*", "accept-encoding": "identity", "user-agent": "tercet"}
 
@@ -120,8 +123,7 @@ class _Visit:
 def _remote_urls(sources: Sequence[Source]) -> Iterator[str]:
     for source in sources:
         if isinstance(source, Conversation):
-            images = [p for m in source.messages for p in m.content if isinstance(p, Image)]
-            yield from (image.url for image in images[:MAX_IMAGES] if is_remote(image))
+            yield from (image.url for image in within_limit(source).values() if is_remote(image))
 
 
 def _is_listed(url: httpx.URL, hosts: frozenset[str]) -> bool:
@@ -129,9 +131,10 @@ def _is_listed(url: httpx.URL, hosts: frozenset[str]) -> bool:
     if url.scheme not in ("http", "https"):
         return False
     host = url.raw_host.decode("ascii").lower()
-    labels = host.split(".")
     names = [f"[{host}]"] if ":" in host else [host]
-    names += (".".join(["*", *labels[index:]]) for index in range(1, len(labels)))
+    if _DNS_NAME.fullmatch(host):
+        labels = host.split(".")
+        names += (".".join(["*", *labels[index:]]) for index in range(1, len(labels)))
     default = 443 if url.scheme == "https" else 80
     port = default if url.port is None else url.port
     endings = (f":{port}", "") if port == default else (f":{port}",)

@@ -20,6 +20,7 @@ from actors.trace import Mark
 from model.protocol import Ready
 from model.sampling import Defaults
 from model.text.grammar import Grammars
+from model.text.images.picture import images_of
 from model.text.oversize import counting_limit, hopeless_length
 from model.text.prompt import Prompt
 from model.text.text_model import TextModel
@@ -34,6 +35,8 @@ if TYPE_CHECKING:  # Pillow and httpx take a while to import, and most models ne
 logger = logging.getLogger("tercet.tokenizer")
 
 _LANES = 4
+# Apart from those, since images may take seconds each, and the largest about 1 GB while decoded.
+_IMAGE_LANES = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +153,8 @@ class TokenizerActor:
         self._inbox = inbox
         self._scheduler = scheduler
         self._threads = trio.CapacityLimiter(_LANES)
+        self._image_threads = trio.CapacityLimiter(_IMAGE_LANES)
+        self._preparing: dict[Job, trio.CancelScope] = {}
         self._prompts = self._tokens = 0
         self._downloader: Downloader | None = None
         if image_hosts and preparer.viewer:
@@ -160,7 +165,7 @@ class TokenizerActor:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             for _ in range(_LANES):
-                nursery.start_soon(self._run_lane)
+                nursery.start_soon(self._run_lane, nursery)
 
     async def download(self, request: Request) -> Request:
         """Called from the request's own task, before it queues."""
@@ -169,28 +174,51 @@ class TokenizerActor:
     async def render(self, request: Request) -> Prompt:
         request = await self.download(request)
         work = partial(self._preparer.render, request, trio.from_thread.check_cancelled)
-        return await trio.to_thread.run_sync(work, limiter=self._threads, abandon_on_cancel=True)
+        threads = self._threads_for(request)
+        return await trio.to_thread.run_sync(work, limiter=threads, abandon_on_cancel=True)
 
     def statistics(self) -> TokenizerStatistics:
-        return TokenizerStatistics(self._threads.borrowed_tokens, self._prompts, self._tokens)
+        busy = self._threads.borrowed_tokens + self._image_threads.borrowed_tokens
+        return TokenizerStatistics(busy, self._prompts, self._tokens)
 
-    async def _run_lane(self) -> None:
+    def _threads_for(self, request: Request) -> trio.CapacityLimiter:
+        conversations = (s for s in request.sources if isinstance(s, Conversation))
+        has_images = self._preparer.viewer and any(map(images_of, conversations))
+        return self._image_threads if has_images else self._threads
+
+    async def _run_lane(self, nursery: trio.Nursery) -> None:
         async for job in self._inbox:
-            outcome = job.aborted or await self._prepare(job)
-            if isinstance(outcome, ApiError):
-                job.deliver([Failed(outcome)])
-                continue
-            job.trace.prompts, job.trace.seed = outcome.prompts, outcome.sampling.seed
-            job.mark(Mark.TOKENIZED)
-            self._prompts += len(outcome.prompts)
-            self._tokens += sum(len(prompt.tokens) for prompt in outcome.prompts)
-            await self._scheduler.send(outcome)
+            if (threads := self._threads_for(job.request)) is self._image_threads:
+                self._drop_aborted()
+                nursery.start_soon(self._pass_on, job, threads)
+            else:
+                await self._pass_on(job, threads)
 
-    async def _prepare(self, job: Job) -> Submission | ApiError:
+    def _drop_aborted(self) -> None:
+        """Or requests whose clients have left would pile up behind slow images, bodies and all."""
+        for job, scope in self._preparing.items():
+            if job.aborted:
+                scope.cancel()
+
+    async def _pass_on(self, job: Job, threads: trio.CapacityLimiter) -> None:
+        outcome = job.aborted or await self._prepare(job, threads)
+        if isinstance(outcome, ApiError):
+            job.deliver([Failed(outcome)])
+            return
+        job.trace.prompts, job.trace.seed = outcome.prompts, outcome.sampling.seed
+        job.mark(Mark.TOKENIZED)
+        self._prompts += len(outcome.prompts)
+        self._tokens += sum(len(prompt.tokens) for prompt in outcome.prompts)
+        await self._scheduler.send(outcome)
+
+    async def _prepare(self, job: Job, threads: trio.CapacityLimiter) -> Submission | ApiError:
         try:
-            return await trio.to_thread.run_sync(
-                self._preparer.prepare, job, limiter=self._threads, abandon_on_cancel=True
-            )
+            with trio.CancelScope() as self._preparing[job]:
+                return await trio.to_thread.run_sync(
+                    self._preparer.prepare, job, limiter=threads, abandon_on_cancel=True
+                )
+            assert job.aborted
+            return job.aborted
         except ApiError as error:
             return error
         except BaseException as error:
@@ -199,3 +227,5 @@ class TokenizerActor:
                 raise
             logger.exception("%s failed in the tokenizer", job.id)
             return InternalError()
+        finally:
+            del self._preparing[job]

@@ -12,6 +12,7 @@ from model.errors import StartupError
 from model.text.detection import detect_format, round_trip_warnings
 from model.text.files import TemplateSources, TextFiles, read_text
 from model.text.images import marks
+from model.text.images.picture import Picture, images_of
 from model.text.images.tiling import Tiling
 from model.text.infill import infill_markers
 from model.text.oversize import hopeless_length
@@ -40,6 +41,10 @@ _DSML_FORMATS = (*_RECIPE_FORMATS, "deepseek_v32")
 _NO_TEMPLATE = (
     "This model has no chat template, so it only completes plain text. "
     "Start the server with --chat-template to hold conversations."
+)
+_ONLY_TOKENS = (
+    "A message holds an image, and a gateway in completions mode can send only tokens. "
+    "Start it with --upstream-api chat to pass images on."
 )
 
 
@@ -142,6 +147,8 @@ class TextModel:
     ) -> Prompt:
         if self._renderers is None:
             raise Unsupported(_NO_TEMPLATE, param="messages")
+        if self.tiling and _has_unread_image(conversation):
+            raise Unsupported(_ONLY_TOKENS, param="messages")
         if isinstance(output_format, JsonSchema):
             output_format = JsonSchema(self._shield.hide_within(output_format.schema))
         dialogue = replace(prepare(conversation, self._shield), output_format=output_format)
@@ -197,6 +204,12 @@ class TextModel:
         added = self.vocabulary.encode("", add_special=True)
         tokens = added[:1] + self._shield.encode(text).ids
         return Prompt(tokens, reveal(text), suffix_start=len(tokens))
+
+
+def _has_unread_image(conversation: Conversation) -> bool:
+    """A local engine has made a `Picture` of each. One in a tool result becomes a notice."""
+    images = images_of(conversation)
+    return any(role != "tool" and not isinstance(image, Picture) for role, image in images)
 
 
 def _templates(files: TextFiles, override: Path | None) -> TemplateSources | None:

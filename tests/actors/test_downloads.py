@@ -77,6 +77,8 @@ async def test_a_listed_host_is_asked_once_for_each_url(url):
         "https://notcdn.invalid/a",
         "https://store.invalid/a",
         "https:///a",
+        "https://[2001:db8::1%.cdn.invalid]/a",
+        pytest.param(f"https://{'a.' * 200}cdn.invalid/a", id="longer than any name"),
     ],
 )
 async def test_any_other_host_is_refused_unasked(url):
@@ -124,7 +126,7 @@ async def test_a_requests_images_are_bounded_together():
     web = Web(streamed(MEBIBYTE))
     images = await web.fetch(*urls)
     assert sum(len(image.data) for image in images) == 64 * 2**20
-    assert len(web.asked) == MAX_IMAGES
+    assert {str(request.url) for request in web.asked} == set(urls[-MAX_IMAGES:])
 
 
 @pytest.mark.parametrize("hosts", ["*", "https://pictures.invalid", "pictures.invalid/a", "a,,b"])

@@ -10,12 +10,14 @@ import pytest
 import torch
 import trio
 
+from actors.trace import Mark
 from model.compute import gallery
 from model.compute.loading import load_network
 from model.compute.runner import Runner
 from model.text.images import viewer
 from model.text.text_model import TextModel
 from ops.console.server.miss import explain_miss
+from tests.support.handover import open_pair
 from tests.support.harness import (
     assert_nothing_left,
     eventually,
@@ -220,6 +222,30 @@ async def test_every_dialect_gives_the_same_prompt_and_count(tiny, history):
     assert [count["input_tokens"] for count in counts] == [len(first[0])] * 2
 
 
+async def test_truncation_drops_a_turn_with_its_tiles_and_render_agrees(tiny):
+    worker = ScriptedWorker(tiny.text, context_length=128)
+    kept = [{"role": "assistant", "content": "A"}, *asking(RESPONSES, SECOND)]
+    whole = body(RESPONSES, asking(RESPONSES, FIRST, THIRD) + kept) | {"truncation": "auto"}
+    async with scripted_server(worker) as server:
+        for request in (whole, body(RESPONSES, kept)):
+            server.pipeline.engine.flush_cache()
+            (await server.client.post(RESPONSES, json=request)).raise_for_status()
+        rendered = (await server.client.post(f"{RESPONSES}/render", json=whole)).json()
+    cut, short = admissions(worker)
+    assert cut.tiles == short.tiles and len(cut.tiles) == 7
+    assert cut.tokens == short.tokens == rendered["token_ids"]
+
+
+async def test_a_hand_over_spares_the_tower_and_is_refused_for_another_image(tiny, clock, tmp_path):
+    first, second, third = (body(CHAT, asking(CHAT, each)) for each in (FIRST, SECOND, THIRD))
+    async with open_pair(ScriptedWorker(tiny.text), ScriptedWorker(tiny.text), tmp_path) as pair:
+        (await pair.both_legs(CHAT, first)).raise_for_status()
+        swapped = await pair.first_leg(CHAT, second) | third
+        (await pair.decode.post(CHAT, swapped)).raise_for_status()
+        assert pair.decode.outcomes == {"received": 1, "refused": 1}
+    assert [len(admit.tiles) for admit in admissions(pair.decode.worker)] == [0, 7]
+
+
 async def test_a_sockets_next_turn_brings_only_its_new_image_to_the_worker(tiny, tmp_path):
     worker = ScriptedWorker(tiny.text)
     async with socket_host(worker, tmp_path) as host, host.connect(RESPONSES) as client:
@@ -284,20 +310,27 @@ async def test_a_queue_that_is_full_of_images_still_takes_text(tiny):
     assert refused.status_code == 429 and "too many images" in refused.text
 
 
-async def test_a_hang_up_ends_the_decoding_which_never_held_up_the_server(tiny, monkeypatch):
+async def test_hang_ups_end_the_decoding_which_never_held_up_text(tiny, monkeypatch):
     begun, may_end, decode = [], threading.Event(), viewer.decode
     monkeypatch.setattr(
         viewer, "decode", lambda d: begun.append(d) or (may_end.wait(20) and decode(d))
     )
-    worker = ScriptedWorker(tiny.text)
+    worker, request = ScriptedWorker(tiny.text), body(CHAT, asking(CHAT, FIRST, SECOND))
     async with scripted_server(worker) as server:
-        socket = await post_and_hold(server.port, CHAT, body(CHAT, asking(CHAT, FIRST, SECOND)))
-        await eventually(lambda: begun)
-        meanwhile = await server.client.post(CHAT, json=body(CHAT, asking(CHAT, "Hi")))
-        await socket.aclose()
+        sockets = [await post_and_hold(server.port, CHAT, request) for _ in range(6)]
+        await eventually(lambda: len(begun) >= 2 and len(server.pipeline.jobs) == 6)
+        with trio.fail_after(10):
+            meanwhile = await server.client.post(CHAT, json=body(CHAT, asking(CHAT, "Hi")))
+        jobs = list(server.pipeline.jobs)
+        for socket in sockets:
+            await socket.aclose()
+        await eventually(lambda: not server.pipeline.jobs)
+        async with await post_and_hold(server.port, CHAT, request):  # It waits behind none of them.
+            await eventually(lambda: all(Mark.RETIRED in job.trace.marks for job in jobs))
         await eventually(lambda: not server.pipeline.jobs)
         may_end.set()
-    assert (meanwhile.status_code, len(begun), len(worker.prompts)) == (200, 1, 1)
+        await assert_nothing_left(server.pipeline, worker)
+    assert (meanwhile.status_code, len(begun), len(worker.prompts)) == (200, 2, 1)
 
 
 async def test_a_hang_up_within_the_tower_frees_everything(tiny, monkeypatch):

@@ -4,14 +4,19 @@ The format is told from the bytes, since clients often state the wrong one.
 """
 
 import io
+import re
 from contextlib import suppress
+from itertools import islice
 
 from PIL import Image, ImageMath, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.TiffImagePlugin import TILELENGTH, TILEWIDTH, TiffImageFile
 
 from model.text.images.picture import MAX_BYTES, TOO_MANY_BYTES, BadImage
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535  # scaling takes memory by the side, not by the area
+MAX_SCANS = 100  # a progressive JPEG has about ten; each costs a pass, and may be 30 bytes long
 
 # Pillow knows many more, and some of their readers run other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
@@ -19,6 +24,7 @@ _SUPPORTED = "send PNG, JPEG, WebP, GIF, AVIF, BMP or TIFF"
 _LIMITS = f"the limits are {MAX_PIXELS:,} pixels and {MAX_SIDE:,} on a side"
 _OTHER_FORMATS = {b"ftyphei": "HEIC", b"ftypmif1": "HEIC", b"<svg": "SVG", b"%PDF-": "a PDF"}
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"II*\0", b"MM\0*")
+_SCAN = re.compile(rb"\xff\xda\0[\x08\x0a\x0c\x0e]")  # the marker, and a valid header's length
 _DAMAGED = "it is truncated or damaged"
 
 
@@ -28,7 +34,7 @@ def decode(data: bytes) -> Image.Image:
         raise BadImage(TOO_MANY_BYTES)
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        _check_size(*image.size)
+        _check_cost(image, data)
         image.load()
         with suppress(Exception):  # Damaged metadata spoils no pixel.
             ImageOps.exif_transpose(image, in_place=True)
@@ -43,9 +49,19 @@ def decode(data: bytes) -> Image.Image:
         raise BadImage(_DAMAGED) from None
 
 
-def _check_size(width: int, height: int) -> None:
+def _check_cost(image: Image.Image, data: bytes) -> None:
+    """Decoding can't be interrupted, and a small file may ask for gigabytes, or for hours."""
+    _check_size("it has", *image.size)
+    if isinstance(image, TiffImageFile):  # which is unpacked by whole tiles, however small it is
+        width, height = (int(image.tag_v2.get(tag, 0)) for tag in (TILEWIDTH, TILELENGTH))
+        _check_size("it is stored in tiles of", width, height)
+    if isinstance(image, JpegImageFile) and any(islice(_SCAN.finditer(data), MAX_SCANS, None)):
+        raise BadImage(f"it is a JPEG of more than {MAX_SCANS} scans")
+
+
+def _check_size(subject: str, width: int, height: int) -> None:
     if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-        raise BadImage(f"it has {width} by {height} pixels; {_LIMITS}")
+        raise BadImage(f"{subject} {width} by {height} pixels; {_LIMITS}")
 
 
 def _why_unknown(data: bytes) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from wire.request import Image
+from wire.request import Conversation, Image, Role
 
 MAX_IMAGES = 100  # in one request
 MAX_BYTES = 32 * 2**20
@@ -39,6 +39,22 @@ class Picture(Image):
     data: bytes = field(repr=False)
     digest: bytes  # of the file, and of whose it is
     grid: Grid
+
+
+def images_of(conversation: Conversation) -> list[tuple[Role, Image]]:
+    return [(m.role, p) for m in conversation.messages for p in m.content if isinstance(p, Image)]
+
+
+def within_limit(conversation: Conversation) -> dict[int, Image]:
+    """The images to read, numbered from 1. An agent must see its latest screenshot.
+
+    So the oldest results' images give way, or the oldest of any kind if turns may be dropped.
+    """
+    ranked = sorted(
+        (role != "tool" and not conversation.truncate, number, image)
+        for number, (role, image) in enumerate(images_of(conversation), 1)
+    )
+    return {number: image for _, number, image in ranked[-MAX_IMAGES:]}
 
 
 def is_remote(image: Image) -> bool:

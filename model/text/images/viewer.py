@@ -15,7 +15,15 @@ from typing import Generic, TypeVar
 
 from model.protocol import Tile
 from model.text.images.decoding import decode
-from model.text.images.picture import MAX_IMAGES, BadImage, Downloaded, Picture, is_remote
+from model.text.images.picture import (
+    MAX_IMAGES,
+    BadImage,
+    Downloaded,
+    Picture,
+    images_of,
+    is_remote,
+    within_limit,
+)
 from model.text.images.tiling import Tiling
 from model.text.prompt import Prompt
 from wire.documents import Unreadable, file_bytes, notice
@@ -47,14 +55,14 @@ class Viewer:
     ) -> Conversation:
         """Give a `Picture`, or a notice, for each image. With no owner, nothing is kept."""
         _check_count(conversation)
-        numbers = count(1)
+        numbers, wanted = count(1), within_limit(conversation)
 
         def read(image: Image, message: Message) -> Picture | str:
             checkpoint()
             number = next(numbers)
+            if number not in wanted:
+                return notice("image", _TOO_MANY)
             try:
-                if number > MAX_IMAGES:
-                    raise BadImage(_TOO_MANY)
                 return self._picture(image, owner)
             except BadImage as fault:
                 if message.role == "tool":
@@ -98,10 +106,9 @@ class Viewer:
 
 
 def _check_count(conversation: Conversation) -> None:
-    roles = [m.role for m in conversation.messages for p in m.content if isinstance(p, Image)]
-    for number, role in enumerate(roles[MAX_IMAGES:], MAX_IMAGES + 1):
-        if role != "tool":
-            raise _refusal(number, _TOO_MANY)
+    attached = [n for n, (role, _) in enumerate(images_of(conversation), 1) if role != "tool"]
+    if len(attached) > MAX_IMAGES and not conversation.truncate:
+        raise _refusal(attached[MAX_IMAGES], _TOO_MANY)
 
 
 def _refusal(number: int, cause: str) -> InvalidRequest:

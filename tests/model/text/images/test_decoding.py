@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageChops, ImageOps
 
-from model.text.images.decoding import decode
+from model.text.images.decoding import MAX_SCANS, decode
 from model.text.images.picture import MAX_BYTES, BadImage
 from tests.support.pictures import noise, saved
 
@@ -46,6 +46,19 @@ def png(width, height, depth=8, colour=2, rows=b""):
 def deep_colour():
     lines = (flag().crop((0, y, 96, y + 1)).tobytes() for y in range(64))
     return png(96, 64, 16, rows=b"".join(b"\0" + bytes(b for b in x for _ in "16") for x in lines))
+
+
+def in_many_scans():
+    file = saved(flag(), "JPEG", progressive=True)
+    return file[:-2] + file[file.rindex(b"\xff\xda") : -2] * MAX_SCANS + file[-2:]
+
+
+def in_one_tile(side):
+    """A grey TIFF of 16 by 16 pixels. Its data is enough for a tile of that size."""
+    data = zlib.compress(b"\x33" * 256)
+    tags = {256: 16, 257: 16, 258: 8, 259: 8, 262: 1, 322: side, 323: side, 324: 122}
+    entries = (struct.pack("<HHII", tag, 4, 1, n) for tag, n in (tags | {325: len(data)}).items())
+    return b"II*\0" + struct.pack("<IH", 8, 9) + b"".join(entries) + bytes(4) + data
 
 
 def animation(format):
@@ -119,6 +132,10 @@ def test_clear_greys_are_on_white():
     assert decode(saved(Image.new("LA", (1, 1), (0, 51)))).getpixel((0, 0)) == (204,) * 3
 
 
+def test_a_tiff_may_be_stored_in_tiles():
+    assert decode(in_one_tile(16)).getcolors() == [(256, (51, 51, 51))]
+
+
 def test_a_clean_file_is_not_changed():
     assert ImageChops.difference(decode(saved(noise(1))), noise(1)).getbbox() is None
 
@@ -141,6 +158,8 @@ def test_a_clean_file_is_not_changed():
         (lambda: png(8001, 8000), "8001 by 8000 pixels; the limits are 64,000,000"),
         (lambda: png(65536, 1), "65536 by 1 pixels"),
         (lambda: png(60000, 60000), "too many pixels"),
+        (lambda: in_one_tile(20000), "tiles of 20000 by 20000 pixels"),
+        (in_many_scans, "more than 100 scans"),
         (lambda: saved(flag()) + bytes(MAX_BYTES), "over 32 MiB"),
     ],
 )

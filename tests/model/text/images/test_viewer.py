@@ -97,7 +97,7 @@ def test_a_template_that_takes_only_text_shows_images_too(tmp_path):
     ],
 )
 def test_the_same_pixels_have_the_same_key_however_they_are_sent(text, spell):
-    sent = Image(spell(saved(noise(1))), "low")
+    sent = Image(spell(saved(noise(1)) + noise(2, (200, 200)).tobytes()), "low")  # of some length
     assert keys(prompt_of(text, user(sent))) == keys(prompt_of(text, user(FIRST)))
 
 
@@ -139,9 +139,24 @@ def test_a_bad_image_is_refused_but_in_a_result(text, image, cause):
 def test_images_past_the_limit_are_refused_before_any_is_read(text):
     with pytest.raises(InvalidRequest, match=r"Image 101 .* at most 100 images"):
         prompt_of(text, user(*[BROKEN] * (MAX_IMAGES + 1)))
-    turns = [user(*[FIRST] * MAX_IMAGES), assistant("", call("a")), result(SECOND, id="a")]
-    prompt = prompt_of(text, *turns)
-    assert "at most 100 images]" in prompt.text and len(prompt.tiles) == MAX_IMAGES
+
+
+def test_past_the_limit_an_agent_still_sees_its_task_and_its_latest_screenshot(text):
+    screenshots = result(BROKEN, *[FIRST] * (MAX_IMAGES - 2), SECOND, id="a")
+    prompt = prompt_of(text, user(SECOND), assistant("", call("a")), screenshots)
+    first, second = keys(prompt_of(text, user(FIRST, SECOND)))
+    assert keys(prompt) == [second, *[first] * (MAX_IMAGES - 2), second]
+    assert prompt.text.count("at most 100 images]") == 1
+
+
+def test_a_conversation_that_may_be_truncated_is_never_refused_for_its_oldest_images(text):
+    turns = [user(BROKEN), assistant("A"), user(*[FIRST] * MAX_IMAGES)]
+    assert len(prompt_of(text, *turns, truncate=True).tiles) == MAX_IMAGES
+
+
+def test_a_gateway_which_reads_no_image_does_not_blame_the_model(text):
+    with pytest.raises(InvalidRequest, match="completions mode"):
+        text.render(conversation(user(FIRST)))
 
 
 def test_the_operator_may_choose_fewer_tiles(tmp_path):
