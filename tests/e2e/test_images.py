@@ -13,6 +13,8 @@ import pytest
 import torch
 
 from model.checkpoint import fetch_text_side
+from model.compute.loading import load_network
+from model.compute.runner import Runner
 from model.text.images.viewer import Viewer
 from model.text.text_model import TextModel
 from tests.support.pictures import (
@@ -24,6 +26,7 @@ from tests.support.pictures import (
     their_inputs,
     their_processor,
 )
+from tests.support.plans import Driver, admission
 from tests.support.processes import served
 from tests.support.prompts import conversation, user
 from wire.request import Image
@@ -57,6 +60,12 @@ def server(host, tmp_path_factory):
 def processor():
     torch.set_num_threads(1)  # More would spin whenever another test has a core.
     return their_processor(SMOLVLM, tile_tokens=64)
+
+
+@pytest.fixture(scope="module")
+def folder(server):
+    """The server has fetched the weights."""
+    return fetch_text_side(SMOLVLM).folder
 
 
 def client_of(server):
@@ -125,25 +134,30 @@ def test_what_cannot_be_read_is_a_400(server, host):
             chat(server, url, READ)
 
 
-def test_a_screenshots_thirteen_tiles_are_those_of_transformers(processor):
-    image, text = sign("Tea at five", (1280, 720)), TextModel.load(fetch_text_side(SMOLVLM).folder)
-    viewer, asked = Viewer(text.tiling), conversation(user(Image(data_url(image)), READ))
-    ours = viewer.with_tiles(text.render(viewer.inspect(asked)), "")
+def prompt_of(text, image, question):
+    viewer, asked = Viewer(text.tiling), conversation(user(Image(data_url(image)), question))
+    return viewer.with_tiles(text.render(viewer.inspect(asked)), "")
+
+
+def test_a_screenshots_thirteen_tiles_are_those_of_transformers(processor, folder):
+    image = sign("Tea at five", (1280, 720))
+    ours = prompt_of(TextModel.load(folder), image, READ)
     theirs = their_inputs(processor, image, READ)
     pixels = ((theirs.pixel_values[0] + 1) * 127.5).round().byte().permute(0, 2, 3, 1)
     assert ours.tokens == theirs.input_ids[0].tolist() and len(ours.tiles) == 13
     assert [tile.pixels for tile in ours.tiles] == [tile.numpy().tobytes() for tile in pixels]
 
 
-def test_greedy_text_is_that_of_transformers(processor):
+def test_greedy_text_is_that_of_transformers(processor, folder):
     from transformers import AutoModelForImageTextToText
 
     image, question = sign("Tea at five", (900, 300)), "Describe the image."
-    with served(SMOLVLM, "--quantize=none", "--dtype=float32", "--image-size=512") as server:
-        ours = chat(server, data_url(image), question, max_tokens=20)
+    prompt = prompt_of(TextModel.load(folder, image_size=512), image, question)
+    network = load_network(folder, quantize="none", dtype="float32", threads=1)
+    driver = Driver(Runner(network, 16, start_guide=None).run, network.block_size, 16)
+    driver.admit(admission(0, prompt.tokens, tiles=list(prompt.tiles)))
     inputs = their_inputs(processor, image, question, size={"longest_edge": 512})
     model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     whole = model.generate(**inputs, do_sample=False, max_new_tokens=20)[0]
-    theirs = processor.decode(whole[inputs.input_ids.shape[1] :], skip_special_tokens=True)
-    assert ours.usage.prompt_tokens == inputs.input_ids.shape[1]
-    assert ours.choices[0].message.content == theirs
+    reply = driver.generate(0, len(whole) - len(prompt.tokens))
+    assert len(reply) > 5 and prompt.tokens + reply == whole.tolist()
