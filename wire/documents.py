@@ -21,6 +21,8 @@ from wire.errors import InvalidRequest
 from wire.request import Image
 
 _PDF_HEADER = re.compile(rb"(?:\xef\xbb\xbf)?\s*%PDF-")
+# Splitting a whole file at its spaces or escapes could take gigabytes. No piece ends in an escape.
+_PIECE = re.compile(r".{1,65536}[^%]{0,2}", re.DOTALL)
 _REMEMBERED_PDFS = 1024
 _REMEMBERED_CHARACTERS = 16_000_000
 _BYTE_ORDER_MARKS = (
@@ -68,12 +70,15 @@ def document_text(data: str, param: str) -> str:
 def file_bytes(data: str, param: str) -> bytes:
     """Decode base64 or a data URL, or raise `Unreadable`."""
     try:
-        if data[:5].lower() == "data:":
-            header, _, data = data.partition(",")
-            if not header.lower().rstrip().endswith("base64"):
-                return unquote_to_bytes(data)
-            data = unquote(data)
-        digits = "".join(data.split()).rstrip("=")  # as wrapped by `base64`, padded or not
+        is_url = data[:5].lower() == "data:"
+        header, _, data = data.partition(",") if is_url else ("base64", "", data)
+        pieces: Iterable[str] = (piece[0] for piece in _PIECE.finditer(data))
+        if not header.lower().rstrip().endswith("base64"):
+            return b"".join(map(unquote_to_bytes, pieces))
+        if is_url:
+            pieces = map(unquote, pieces)
+        # As wrapped by `base64`, padded or not.
+        digits = "".join("".join(piece.split()) for piece in pieces).rstrip("=")
         return base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
     except ValueError:
         raise Unreadable("the data is not valid base64", param) from None
