@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from model.compute.network import Network
 from model.errors import StartupError
 
-_WORKING_SPACE = 400 * 2**20  # activations, logits, grammars, and the server's growth
+# Working space is for activations, logits, grammars, and the server's growth. The largest models'
+# activations alone outgrow the least, so it keeps up with the weights.
+_LEAST_WORKING_SPACE = 400 * 2**20
+_WEIGHTS_PER_WORKING_BYTE = 100
 _LEAST_KV = 64 * 2**20
 _DEFAULT_CONTEXTS = 32  # the default pool holds no more full contexts than this
 _LEAST_STATES = 2  # a running sequence's, and a snapshot
@@ -22,7 +25,7 @@ class KvPool:
 
 def memory_for_kv(available: int, weights: int, int8_weights: int, kv_memory: int | None) -> int:
     """The bytes that loading the weights will leave for KV. Refuses if those are too few."""
-    spare = available - weights - _WORKING_SPACE
+    spare = available - _with_working_space(weights)
     wanted = _LEAST_KV if kv_memory is None else kv_memory
     if wanted <= spare:
         return spare
@@ -31,17 +34,25 @@ def memory_for_kv(available: int, weights: int, int8_weights: int, kv_memory: in
             f"Too little memory for --kv-memory {_size(wanted)}: the weights leave "
             f"{_size(spare)}. Ask for less, or leave the setting out."
         )
-    overhead = _WORKING_SPACE + _LEAST_KV
-    if int8_weights + overhead <= available:
-        remedy = f"use --quantize int8, which needs {_size(int8_weights + overhead)}"
-    elif available > overhead:
-        remedy = f"choose a model whose weights take under {_size(available - overhead)}"
+    room = available - _LEAST_KV
+    if (int8 := _with_working_space(int8_weights)) <= room:
+        remedy = f"use --quantize int8, which needs {_size(int8 + _LEAST_KV)}"
+    elif (most := _most_weights(room)) > 0:
+        remedy = f"choose a model whose weights take under {_size(most)}"
     else:
         remedy = "raise the limit that this process runs under"
     raise StartupError(
-        f"Too little memory: the model needs {_size(weights + overhead)}, and "
+        f"Too little memory: the model needs {_size(available - spare + _LEAST_KV)}, and "
         f"{_size(available)} is available. Free some, or {remedy}."
     )
+
+
+def _with_working_space(weights: int) -> int:
+    return weights + max(_LEAST_WORKING_SPACE, weights // _WEIGHTS_PER_WORKING_BYTE)
+
+
+def _most_weights(room: int) -> int:
+    return room - max(_LEAST_WORKING_SPACE, room // (_WEIGHTS_PER_WORKING_BYTE + 1))
 
 
 def size_kv_pool(

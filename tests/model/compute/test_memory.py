@@ -14,6 +14,12 @@ def test_what_the_weights_leave_is_for_kv():
     assert memory_for_kv(8 * GIB, 2 * GIB, GIB, None) == 6 * GIB - 400 * MIB
 
 
+def test_a_very_large_model_gets_more_working_space():
+    assert memory_for_kv(1000 * GIB, 800 * GIB, 800 * GIB, None) == 192 * GIB
+    with pytest.raises(StartupError, match=r"needs 808\.1 GiB.* weights take under 799\.9 GiB"):
+        memory_for_kv(808 * GIB, 800 * GIB, 800 * GIB, None)
+
+
 @pytest.mark.parametrize(
     ("available", "kv_memory", "remedy"),
     [
