@@ -18,7 +18,8 @@ from model.compute.kernels import library
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "model/compute/kernels/cpu"
 KINDS = ("linear", "attention", "expert", "compact")
-KERNEL_TESTS = [f"tests/model/compute/test_{kind}_kernels.py" for kind in KINDS]
+TESTS = [f"tests/model/compute/test_{kind}_kernels.py" for kind in KINDS]
+TESTS += ["tests/model/compute/test_decoder.py"]
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1", "-O1"]
 
 
@@ -27,12 +28,14 @@ def shipped_flags(name):
     return setup["COMMON"] + (setup["X86"] | setup["ARM"]).get(name, [])
 
 
+def emulating_flags(name):
+    flags = [flag for flag in shipped_flags(name) if not flag.startswith("-m")]
+    flags += ["-mavx2", "-mfma", "-DTERCET_EMULATE", "-Wno-psabi", "-O1"]
+    return [*flags, "-fwrapv"]  # SIMDe adds signed integers where the real instructions wrap.
+
+
 def build(name, folder, *, emulate, sanitize=False):
-    flags = shipped_flags(name)
-    if emulate:
-        flags = [flag for flag in flags if not flag.startswith("-m")]
-        flags += ["-mavx2", "-mfma", "-DTERCET_EMULATE", "-Wno-psabi", "-O1"]
-        flags += ["-fwrapv"]  # SIMDe adds signed integers where the real instructions wrap around.
+    flags = emulating_flags(name) if emulate else shipped_flags(name)
     target = folder / f"{'emulated' if emulate else 'native'}_{name}.so"
     command = [os.environ.get("CXX", "c++"), *flags, *(SANITIZE if sanitize else [])]
     subprocess.run(
@@ -41,14 +44,14 @@ def build(name, folder, *, emulate, sanitize=False):
     return target
 
 
-def run_tests(target, tests=KERNEL_TESTS, *, sanitize=False):
+def run_tests(target, *, sanitize):
     """Returns pytest's exit status."""
     environment = os.environ | {"TERCET_TEST_KERNELS": str(target)}
     if sanitize:  # Python itself isn't instrumented, so the runtime has to be loaded ahead of it.
         asks = [["g++", f"-print-file-name={name}"] for name in ("libasan.so", "libstdc++.so")]
         runtimes = [subprocess.check_output(ask, text=True).strip() for ask in asks]
         environment |= {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "-m", "not e2e", *tests]
+    command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "-m", "not e2e", *TESTS]
     return subprocess.run(command, cwd=ROOT, env=environment).returncode
 
 
@@ -57,13 +60,13 @@ def main():
     parser.add_argument("names", nargs="+", choices=library.INSTRUCTION_SETS)
     parser.add_argument("--sanitize", action="store_true", help="address and undefined behaviour")
     arguments = parser.parse_args()
-    tests, failures = [*KERNEL_TESTS, "tests/model/compute/test_decoder.py"], 0
+    failures = 0
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.names:
             emulate, sanitize = name not in library.runnable(), arguments.sanitize
             target = build(name, Path(folder), emulate=emulate, sanitize=sanitize)
             print(target.stem, flush=True)
-            failures += run_tests(target, tests, sanitize=sanitize) != 0
+            failures += run_tests(target, sanitize=sanitize) != 0
     sys.exit(failures)
 
 
