@@ -2,6 +2,8 @@
 
 import json
 import signal
+import socket
+from contextlib import closing
 
 import httpx
 import psutil
@@ -10,6 +12,7 @@ import torch
 
 from tests.support.deepseek_v4 import load_oracle, write_deepseek_v4
 from tests.support.exactness import assert_close, expected_logits, random_tokens
+from tests.support.http import raw_post
 from tests.support.processes import has_ended, served, until
 from tests.support.tiny_models import write_tiny_model
 from tests.support.tiny_text import write_text_side
@@ -76,10 +79,14 @@ def test_ranks_listen_on_loopback_alone(dense):
 
 def test_an_abort_frees_every_rank_and_leaves_them_in_step(dense):
     server, oracle = dense
-    with pytest.raises(httpx.ReadTimeout):
-        body = GREEDY | {"prompt": random_tokens(5000, 3), "max_tokens": 3000}
-        httpx.post(f"{server.url}/v1/completions", json=body, timeout=0.3, trust_env=False)
+    body = GREEDY | {"prompt": random_tokens(5000, 3), "max_tokens": 3000}
+    computed = server.metric("tercet_computed_tokens_total")
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(raw_post("/v1/completions", body))
+        until(lambda: server.metric("tercet_computed_tokens_total") > computed)
+        assert server.metric("tercet_kv_blocks_held") > 0
     until(lambda: server.metric("tercet_kv_blocks_held") == 0)
+    assert server.metric("tercet_computed_tokens_total") < computed + 7000
     assert_exact(server, oracle, random_tokens(20, 4))
     assert server.metric("tercet_worker_restarts_total") == 0
 
@@ -91,16 +98,19 @@ def test_deepseek_v4_on_two_ranks_resumes_a_snapshot_and_survives_a_ranks_death(
         _, cached = assert_exact(server, oracle, first + random_tokens(5, 2))
         assert cached == len(first) - 1
 
-        request = {"prompt": random_tokens(9, 5), "max_tokens": 40}
-        undisturbed = "".join(stream(server, **request))
         leader, follower = ranks = server.descendants()
         assert follower.parent() == leader
-        pieces = stream(server, **request)
-        text = next(pieces)
-        follower.send_signal(signal.SIGKILL)
-        assert text + "".join(pieces) == undisturbed
-        until(lambda: server.metric("tercet_worker_restarts_total") == 1, 120)
-        assert all(map(has_ended, ranks))
+        prompt, before = random_tokens(9, 5), server.metric("tercet_computed_tokens_total")
+        with closing(stream(server, prompt=prompt, max_tokens=10_000)) as pieces:
+            text = next(pieces)
+            follower.send_signal(signal.SIGKILL)
+            until(lambda: all(map(has_ended, ranks)))
+            # A token is a letter, so those past this many can only be the next group's.
+            written = server.metric("tercet_computed_tokens_total") - before
+            while len(text) < written + 5:
+                text += next(pieces)
+        assert text == "".join(stream(server, prompt=prompt, max_tokens=len(text)))
+        assert server.metric("tercet_worker_restarts_total") == 1
 
         ranks = server.descendants()
         psutil.Process(server.process.pid).kill()
