@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 
+from model.architecture import read_architecture
 from model.compute.backends import Platform
 from model.compute.kernels.backend import vocabulary_precision
 from model.compute.shards import FLOATS, INTEGERS, Entry
@@ -18,10 +20,12 @@ _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed)\.weight$")
 _HEAD = re.compile(r"^(lm_head|head)\.weight$")
 _LAYER = re.compile(r"^(?:model\.)?(?:language_model\.)?layers\.(\d+)\.")
 _EXPERT = re.compile(r"\.experts\.")
+_PROJECTION = re.compile(r"\.(q|k|v|o|gate|up|down)_proj\.weight$")
 _NEVER_RUN = re.compile(r"(^|\.)(mtp|visual)\.")  # extra-token predictors, Qwen's image encoder
 # Matrices that no backend holds: routers, gates, biases by expert, and what expands a latent.
 KEPT_WIDE = re.compile(
-    r"(\.(gate|router|conv1d|in_proj_(a|b|ba)|shared_expert_gate|kv_b_proj)\.weight|_bias)$"
+    r"(\.(gate|router|conv1d|in_proj_(a|b|ba)|shared_expert_gate|kv_b_proj|weights_proj)\.weight"
+    r"|_bias|_fn|\.ape)$"
 )
 _SCALES = re.compile(r"[._]scale(s|_inv)?$")
 
@@ -38,11 +42,26 @@ def loaded_bytes(
     config: Mapping[str, Any], entries: Sequence[Entry], platform: Platform, ranks: int = 1
 ) -> int:
     """On each of `ranks`."""
-    split = _LAYER if admit(config) is Kind.DENSE else _EXPERT
+    in_use = _in_use(text_config(config), entries)
+    if admit(config) is Kind.DENSE:
+        kv_heads = read_architecture(config).heads.kv
+        return sum(_loaded_bytes(_dense_part(entry, ranks, kv_heads), platform) for entry in in_use)
     return sum(
-        _loaded_bytes(entry, platform) // (ranks if split.search(entry.name) else 1)
-        for entry in _in_use(text_config(config), entries)
+        _loaded_bytes(entry, platform) // (ranks if _EXPERT.search(entry.name) else 1)
+        for entry in in_use
     )
+
+
+def _dense_part(entry: Entry, ranks: int, kv_heads: int) -> Entry:
+    """A rank's rows or columns of a matrix. It has one whole key-value head at least."""
+    projection = _PROJECTION.search(entry.name)
+    if not projection or len(entry.shape) != 2:
+        return entry
+    outputs, inputs = entry.shape
+    if projection[1] in ("o", "down"):
+        return replace(entry, shape=(outputs, inputs // ranks))
+    parts = min(ranks, kv_heads) if projection[1] in ("k", "v") else ranks
+    return replace(entry, shape=(outputs // parts, inputs))
 
 
 def _in_use(config: Mapping[str, Any], entries: Sequence[Entry]) -> Iterator[Entry]:
