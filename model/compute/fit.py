@@ -100,16 +100,22 @@ def _remedies(launch: Launch, gpus: int, place: Place) -> Iterator[str]:
             yield f"{device}--quantize {quantize}{alone}, in {_size(quantized.weights)}"
             break
     if not gpus:
-        yield "a machine with more memory, or with several GPUs and --tensor-parallel"
+        divisible = next(_divisions(launch, place, fewest=2), None)
+        several = ", or with several GPUs and --tensor-parallel" if divisible else ""
+        yield f"a machine with more memory{several}"
     yield "--upstream URL, as a gateway to a larger machine"
 
 
 def _fewest_ranks(launch: Launch, place: Place) -> int | None:
-    for ranks in range(launch.tensor_parallel + 1, _MOST_GPUS + 1):
+    divisions = _divisions(launch, place, fewest=launch.tensor_parallel + 1)
+    return next((ranks for ranks, placement in divisions if placement.fits), None)
+
+
+def _divisions(launch: Launch, place: Place, fewest: int) -> Iterator[tuple[int, Placement]]:
+    """The numbers of ranks that the model can be split over."""
+    for ranks in range(fewest, _MOST_GPUS + 1):
         with suppress(StartupError):
-            if place(launch.device, launch.quantize, ranks).fits:
-                return ranks
-    return None
+            yield ranks, place(launch.device, launch.quantize, ranks)
 
 
 def _size(count: int) -> str:

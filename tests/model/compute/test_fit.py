@@ -50,12 +50,30 @@ def test_the_bits_that_a_weight_takes(tensors, precision, bits):
     assert loaded_bytes(LLAMA, entries, platform) * 8 / 2**20 == bits
 
 
-def verdict(bf16, memory, gpu=0, gpus=0, **settings):
+@pytest.mark.parametrize(
+    ("model_type", "name", "share"),
+    [
+        ("llama", "self_attn.q_proj.weight", 1 / 8),
+        ("llama", "self_attn.v_proj.weight", 1 / 2),  # four ranks copy each head
+        ("llama", "mlp.down_proj.weight", 1 / 8),
+        ("glm4_moe", "self_attn.q_proj.weight", 1),
+        ("glm4_moe", "mlp.shared_experts.up_proj.weight", 1),
+        ("glm4_moe", "mlp.experts.3.up_proj.weight", 1 / 8),
+    ],
+)
+def test_a_rank_counts_only_what_is_split_as_smaller(model_type, name, share):
+    config = LLAMA | {"model_type": model_type, "num_attention_heads": 8, "num_key_value_heads": 2}
+    entries = [Entry(Path(), f"model.layers.0.{name}", SQUARE, "BF16", 0, 0)]
+    platform = SimpleNamespace(precision=torch.bfloat16, fast=True)
+    assert loaded_bytes(config, entries, platform, ranks=8) == 2 * 2**20 * share
+
+
+def verdict(bf16, memory, gpu=0, gpus=0, experts=64, **settings):
     """Sizes are in GiB."""
 
     def place(device, quantize, ranks):
-        if 64 % ranks:
-            raise StartupError(f"{ranks} ranks can't split 64 experts")
+        if experts % ranks:
+            raise StartupError(f"{ranks} ranks can't split {experts} experts")
         if gpus and device != "cpu":
             return Placement(bf16 * GIB // ranks, gpu * GIB, gpus)
         weights = bf16 * GIB // {"none": 1, "int4": 4}.get(quantize, 2)
@@ -80,8 +98,11 @@ def verdict(bf16, memory, gpu=0, gpus=0, **settings):
         (verdict(160, 30, gpu=79, gpus=8, tensor_parallel=4), "will fit", "refused"),
         (verdict(160, 30, gpu=79, gpus=2, tensor_parallel=4), "there are 2", "will fit"),
         (verdict(60, 32, kv_memory=8 * GIB), "--kv-memory 8.0 GiB", "will fit"),
+        (verdict(600, 16), "several GPUs and --tensor-parallel", "--device"),
+        (verdict(600, 16, experts=1), "more memory; or", "--tensor-parallel"),
+        (verdict(160, 30, gpu=79, gpus=8, experts=1), "--upstream", "--tensor-parallel"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_the_verdict_names_only_what_would_help(said, has, lacks):
     assert has in said and lacks not in said and "\n" not in said
