@@ -28,16 +28,17 @@ class Hosted:
     model_type: str  # transformers' name for the text model
     layer_types: tuple[str, ...] = ("full_attention",)
     experts_block: str = "mlp"  # what the published checkpoints call a layer's `mlp`
+    scoring: str = "softmax"  # what transformers' router applies
 
 
 _HYBRID = ("full_attention", "linear_attention")
 HOSTED: Mapping[str, Hosted] = {
     "qwen3_moe": Hosted("qwen3_moe"),
-    "glm4_moe": Hosted("glm4_moe"),
-    "minimax_m2": Hosted("minimax_m2", experts_block="block_sparse_moe"),
+    "glm4_moe": Hosted("glm4_moe", scoring="sigmoid"),
+    "minimax_m2": Hosted("minimax_m2", experts_block="block_sparse_moe", scoring="sigmoid"),
     "gpt_oss": Hosted("gpt_oss", ("full_attention", "sliding_attention")),
-    "deepseek_v3": Hosted("deepseek_v3"),
-    "kimi_k2": Hosted("deepseek_v3"),
+    "deepseek_v3": Hosted("deepseek_v3", scoring="sigmoid"),
+    "kimi_k2": Hosted("deepseek_v3", scoring="sigmoid"),
     "qwen3_next": Hosted("qwen3_next", _HYBRID),
     "qwen3_5": Hosted("qwen3_5_text", _HYBRID),
     "qwen3_5_text": Hosted("qwen3_5_text", _HYBRID),
@@ -87,12 +88,32 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 def _check_quantization(config: Mapping[str, Any]) -> None:
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        if method not in _QUANTIZATIONS:
+        if method not in _QUANTIZATIONS and not _is_fp8_by_rows(quantization):
             raise StartupError(
-                f"Checkpoints that are quantized by {method or 'an unknown method'!r} are not "
+                f"This checkpoint's quantization, by {method or 'an unknown method'!r}, is not "
                 "supported, only FP8 and MXFP4: choose the original model, which is quantized as "
                 "it loads."
             )
+
+
+def _is_fp8_by_rows(quantization: object) -> bool:
+    """The one layout of compressed-tensors that we read, in which GLM's FP8 is published."""
+    match quantization:
+        case {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "config_groups": dict(groups),
+            **rest,
+        } if groups and not (rest.get("sparsity_config") or rest.get("transform_config")):
+            return all(map(_has_fp8_rows, groups.values()))
+    return False
+
+
+def _has_fp8_rows(group: object) -> bool:
+    match group:
+        case {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}:
+            return True
+    return False
 
 
 def _check_layers(family: Hosted, config: Mapping[str, Any]) -> None:
@@ -107,3 +128,6 @@ def _check_layers(family: Hosted, config: Mapping[str, Any]) -> None:
             )
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise unusable(f"the activation {activation!r} is not silu")
+    # A checkpoint's own code may read this. transformers doesn't, and would route wrongly.
+    if (scoring := config.get("scoring_func", family.scoring)) != family.scoring:
+        raise unusable(f"the scoring_func {scoring!r} is not {family.scoring}")

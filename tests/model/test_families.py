@@ -9,6 +9,17 @@ from tests.support.shared import third_party
 from tests.support.tiny_text import write_text_side
 
 
+def compressed(bits=8, strategy="channel", **changes):
+    group = {"weights": {"type": "float", "num_bits": bits, "strategy": strategy}}
+    layout = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    layout |= {"config_groups": {"group_0": group}, "sparsity_config": {}}
+    return {"model_type": "glm4_moe", "quantization_config": layout | changes}
+
+
+def test_glms_own_fp8_is_admitted():
+    assert admit(compressed()) is Kind.HOSTED
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
@@ -23,6 +34,11 @@ from tests.support.tiny_text import write_text_side
         ({"model_type": "qwen3_moe", "layer_types": "full_attention"}, "not a list"),
         ({"model_type": "qwen3_5", "text_config": {"layer_types": ["mamba"]}}, "mamba"),
         ({"model_type": "glm4_moe", "hidden_act": "gelu"}, "gelu"),
+        ({"model_type": "kimi_k2", "scoring_func": "softmax"}, "'softmax' is not sigmoid"),
+        (compressed(bits=4), "compressed-tensors"),
+        (compressed(strategy="group"), "compressed-tensors"),
+        (compressed(format="pack-quantized"), "compressed-tensors"),
+        (compressed(transform_config={"config_groups": {"R1": {}}}), "compressed-tensors"),
         ({"model_type": "deepseek_v4", "compress_ratios": [0, 7]}, "compress_ratios"),
         (
             {"model_type": "idefics3", "scale_factor": 1, "text_config": {"model_type": "gemma"}},

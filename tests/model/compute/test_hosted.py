@@ -152,6 +152,23 @@ def test_quantized_checkpoints_match_what_transformers_makes_of_them(
     assert_network_is_exact(load(tmp_path / "packed"), oracle)
 
 
+def test_fp8_with_a_scale_for_each_row_as_glm_publishes_it(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    write_tiny_model(tmp_path, "glm4_moe")
+    plain = load_file(tmp_path / "model.safetensors")
+    packed = dict(plain)
+    for name in [name for name in plain if name.endswith("_proj.weight")]:
+        scales = packed[f"{name}_scale"] = plain[name].abs().amax(1, keepdim=True) / 448
+        packed[name] = (plain[name] / scales).to(torch.float8_e4m3fn)
+        plain[name] = packed[name].float() * scales
+    save_file(plain, tmp_path / "model.safetensors")
+    oracle = AutoModelForCausalLM.from_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").unlink()  # which the oracle may have mapped
+    save_file(packed, tmp_path / "model.safetensors")
+    assert_network_is_exact(load(tmp_path), oracle)
+
+
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_next"])
 def test_int8_stays_near(checkpoints, family):
     folder, oracle = checkpoints(family)
