@@ -1,0 +1,53 @@
+"""A tiktoken file, read as Kimi's own code reads it."""
+
+from base64 import b64encode
+
+import pytest
+
+from model.text.kimi_tokenizer import kimi_tokenizer
+from model.text.vocabulary import Vocabulary
+
+
+def tiktoken_file(*words):
+    tokens = [*(bytes([byte]) for byte in range(256)), *words]
+    return "".join(f"{b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens))
+
+
+SOURCE = tiktoken_file(
+    b"bc", b"ab", b"abcd", b"bcd", b" x", b"xyz", b"11", b"1111", b"aB", b"a\xe4"
+)
+LISTED = {"266": {"content": "[BOS]"}, "269": {"content": "<|call|>", "special": False}}
+SETTINGS = {"added_tokens_decoder": LISTED}
+
+
+@pytest.mark.parametrize(
+    ("text", "pieces"),
+    [
+        ("abc", [b"a", b"bc"]),  # by rank, not from the left
+        ("abcde", [b"abcd", b"e"]),  # though a part has a later rank
+        ("xyz xyz", [b"xyz", b" x", b"y", b"z"]),  # a whole word needs no merges
+        ("1111", [b"11", b"1", b"1"]),
+        ("aB", [b"a", b"B"]),
+        ("a中", [b"a", b"\xe4", b"\xb8", b"\xad"]),
+        ("\0\x7f\xad", [b"\0", b"\x7f", b"\xc2", b"\xad"]),
+    ],
+)
+def test_text_is_split_into_words_and_merged_by_rank(text, pieces):
+    vocabulary = Vocabulary(kimi_tokenizer(SOURCE, SETTINGS))
+    assert [vocabulary.token_bytes(token) for token in vocabulary.encode(text)] == pieces
+
+
+def test_control_tokens_keep_their_ids_across_gaps():
+    vocabulary = Vocabulary(kimi_tokenizer(SOURCE, SETTINGS))
+    assert vocabulary.encode("[BOS]a<|call|>") == [266, ord("a"), 269]
+    assert [vocabulary.added[token].special for token in (266, 267, 269)] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["", "<html>Sign in</html>", SOURCE[:-3], SOURCE.partition("\n")[2], tiktoken_file(b"bc")],
+    ids=["empty", "html", "cut in a line", "a line lost", "cut between lines"],
+)
+def test_a_damaged_file_is_refused(source):
+    with pytest.raises(ValueError):
+        kimi_tokenizer(source, SETTINGS)
