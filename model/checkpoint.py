@@ -15,10 +15,17 @@ from huggingface_hub.utils import validate_repo_id
 from model import hub
 from model.errors import StartupError
 from model.families import admit
-from model.folder import WEIGHT_INDEX, WHOLE_WEIGHTS, check_weight_file, read_json, weight_names
+from model.folder import (
+    TIKTOKEN,
+    WEIGHT_INDEX,
+    WHOLE_WEIGHTS,
+    check_weight_file,
+    read_json,
+    tokenizer_name,
+    weight_names,
+)
+from model.text.kimi_tokenizer import check_is_kimi
 
-# Downloaded last of the text side, so that a snapshot which has them has the rest.
-_REQUIRED = ("config.json", "tokenizer.json")
 _OPTIONAL = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -113,7 +120,7 @@ def _from_cache(name: str, weights: bool) -> Checkpoint:
         if not all((folder / path).is_file() for path in paths):
             raise _NotCached
 
-    require(_REQUIRED)
+    require(_required(files))
     if weights and files.isdisjoint((WHOLE_WEIGHTS, WEIGHT_INDEX)):
         raise _NotCached
     return _assemble(name, folder, files, require, weights)
@@ -124,13 +131,16 @@ def _assemble(
 ) -> Checkpoint:
     if weights:
         _check_format(name, files)
-    for required in _REQUIRED:
+    for required in _required(files):
         if required not in files:
             raise StartupError(
                 f"{name} has no {required}: name a model as transformers saves it today."
             )
     optional = [path for path in files if path in _OPTIONAL or path.startswith(_MORE_TEMPLATES)]
-    download([*optional, *_REQUIRED])
+    download([*optional, *_required(files)])
+    if tokenizer_name(files) == TIKTOKEN:
+        settings = folder / "tokenizer_config.json"
+        check_is_kimi(read_json(settings) if settings.name in files else {})
     config = read_json(folder / "config.json")
     generation_config = folder / "generation_config.json"
     defaults = read_json(generation_config) if generation_config.name in files else {}
@@ -138,6 +148,11 @@ def _assemble(
         admit(config)
         _fetch_weights(folder, files, download)
     return Checkpoint(name, folder, config, defaults)
+
+
+def _required(files: Collection[str]) -> tuple[str, ...]:
+    """Downloaded last of the text side, so that a snapshot which has them has the rest."""
+    return "config.json", tokenizer_name(files)
 
 
 def _fetch_weights(folder: Path, files: Collection[str], download: Download) -> None:

@@ -12,6 +12,8 @@ from model.errors import StartupError
 
 WHOLE_WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
+TOKENIZER = "tokenizer.json"
+TIKTOKEN = "tiktoken.model"  # what Kimi has instead
 
 _LENGTH_BYTES = 8  # ahead of a safetensors header
 _LONGEST_HEADER = 100_000_000  # the format's own limit
@@ -29,6 +31,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise StartupError(f"{path} doesn't hold a JSON object: repair or replace it.")
     return value
+
+
+def tokenizer_name(files: Collection[str]) -> str:
+    return TIKTOKEN if TIKTOKEN in files and TOKENIZER not in files else TOKENIZER
 
 
 def weight_names(folder: Path, files: Collection[str]) -> list[str]:

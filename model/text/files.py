@@ -11,7 +11,8 @@ from typing import Any, Self
 from tokenizers import AddedToken, Tokenizer
 
 from model.errors import StartupError
-from model.folder import read_json
+from model.folder import TIKTOKEN, TOKENIZER, read_json, tokenizer_name
+from model.text.kimi_tokenizer import check_is_kimi, kimi_tokenizer
 from wire.request import Json
 
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -43,14 +44,19 @@ class TextFiles:
         )
 
     def tokenizer(self) -> Tokenizer:
-        path = self.folder / "tokenizer.json"
+        present = [name for name in (TOKENIZER, TIKTOKEN) if (self.folder / name).exists()]
+        path = self.folder / tokenizer_name(present)
         if not path.exists():
             raise StartupError(
                 f"{path} is missing: use a checkpoint that has one, or write it with "
                 "transformers' AutoTokenizer and save_pretrained."
             )
+        if path.name == TIKTOKEN:
+            check_is_kimi(self.tokenizer_config)
         source = read_text(path)
         try:
+            if path.name == TIKTOKEN:
+                return kimi_tokenizer(source, self.tokenizer_config)
             tokenizer = Tokenizer.from_str(source)
             self._add_configured_tokens(tokenizer)
         except Exception as error:  # tokenizers raises nothing narrower

@@ -73,6 +73,10 @@ def refusal(model):
     return str(raised.value)
 
 
+TIKTOKEN = without(WHOLE, "tokenizer.json") | {"tiktoken.model": b"IQ== 0"}
+KIMI = TIKTOKEN | {"tokenizer_config.json": b'{"tokenizer_class": "TikTokenTokenizer"}'}
+
+
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
     with MockHub() as server:
@@ -88,7 +92,9 @@ def hub(tmp_path, monkeypatch):
         yield server
 
 
-@pytest.mark.parametrize("needed", [WHOLE, TEXT_SIDE | SHARDS], ids=["whole", "sharded"])
+@pytest.mark.parametrize(
+    "needed", [WHOLE, TEXT_SIDE | SHARDS, KIMI], ids=["whole", "sharded", "tiktoken"]
+)
 def test_only_what_is_needed_is_downloaded_and_only_once(hub, needed):
     hub.repositories[NAME] = CLUTTER | needed
     checkpoint = fetch_checkpoint(NAME)
@@ -128,6 +134,7 @@ UNSUPPORTED = {
     "adapter": {"adapter_config.json": b"{}", "adapter_model.safetensors": WEIGHTS},
     "neither model.safetensors": TEXT_SIDE | {"consolidated.safetensors": WEIGHTS},
     "no tokenizer.json": without(WHOLE, "tokenizer.json"),
+    "only Kimi's": TIKTOKEN,
     "no config.json": without(WHOLE, "config.json"),
     "config.json is not valid JSON": WHOLE | {"config.json": b'{"a": 1,}'},
     "generation_config.json doesn't hold": WHOLE | {"generation_config.json": b"[]"},

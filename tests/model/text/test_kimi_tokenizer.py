@@ -1,9 +1,12 @@
 """A tiktoken file, read as Kimi's own code reads it."""
 
+import json
 from base64 import b64encode
 
 import pytest
 
+from model.errors import StartupError
+from model.text.files import TextFiles
 from model.text.kimi_tokenizer import kimi_tokenizer
 from model.text.vocabulary import Vocabulary
 
@@ -51,3 +54,17 @@ def test_control_tokens_keep_their_ids_across_gaps():
 def test_a_damaged_file_is_refused(source):
     with pytest.raises(ValueError):
         kimi_tokenizer(source, SETTINGS)
+
+
+def test_a_checkpoint_may_have_it_in_place_of_tokenizer_json(tmp_path):
+    def read(source, tokenizer_class):
+        (tmp_path / "tiktoken.model").write_text(source, "utf-8-sig", newline="\r\n")
+        settings = SETTINGS | {"tokenizer_class": tokenizer_class}
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+        return TextFiles.read(tmp_path).tokenizer()
+
+    assert read(SOURCE, "TikTokenTokenizer").encode("bc<|call|>").ids == [256, 269]
+    with pytest.raises(StartupError, match=r"tiktoken\.model is not a tokenizer"):
+        read(SOURCE[:-3], "TikTokenTokenizer")
+    with pytest.raises(StartupError, match=r"'OtherTokenizer'.*only Kimi's"):
+        read(SOURCE, "OtherTokenizer")
