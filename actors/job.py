@@ -9,7 +9,7 @@ So no shared actor ever waits for a client.
 """
 
 import math
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal, Self
@@ -128,9 +128,12 @@ class Job:
 
 
 class Events:
-    """The reader's end of a job. Each step of the iteration gives all the events that waited."""
+    """The reader's end of a job. Each step of the iteration gives all the events that waited.
 
-    def __init__(self, job: Job, first: list[Event], readers: Sized) -> None:
+    It joins `readers` with its first output, since a request that is only queued writes nothing.
+    """
+
+    def __init__(self, job: Job, first: list[Event], readers: set[Job]) -> None:
         assert isinstance(first[0], Started)
         self.id = job.id
         self.trace = job.trace
@@ -142,7 +145,7 @@ class Events:
         self._rest_until = -math.inf
 
     @classmethod
-    async def open(cls, job: Job, readers: Sized) -> Self:
+    async def open(cls, job: Job, readers: set[Job]) -> Self:
         """Wait until the job is accepted, or raise the reason why it is not."""
         first = await job.collect()
         if isinstance(first[0], Failed):
@@ -159,7 +162,8 @@ class Events:
             await self._job.let_gather(self._rest_until)
         events = self._unread or await self._job.collect()
         self._unread = []
-        if self.trace.output_times:  # the first token never waits
+        if not isinstance(events[-1], Started):  # the first token never waits
+            self._readers.add(self._job)
             rest = min(len(self._readers) / _READS_A_SECOND, _LONGEST_REST_SECONDS)
             self._rest_until = trio.current_time() + rest
         if isinstance(events[-1], Outcome):

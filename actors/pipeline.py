@@ -14,7 +14,7 @@ from actors.trace import Mark
 from model.text.prompt import Prompt
 from model.text.text_model import TextModel
 from wire.dialect import ServedModel
-from wire.errors import ApiError, ClientGone, Unavailable
+from wire.errors import ApiError, ClientGone, Unavailable, drop_frames
 from wire.events import Completed, Failed, Usage
 from wire.request import Request
 
@@ -52,6 +52,7 @@ class Pipeline:
         self.engine = engine
         self._share_cache = share_cache
         self.jobs: dict[Job, None] = {}  # in order of arrival
+        self._readers: set[Job] = set()
         self.observers: list[Callable[[Job], None]] = []  # hear of each job as its reader leaves
         self._closing = False
         self._emptied = trio.Event()
@@ -72,7 +73,7 @@ class Pipeline:
         events = refusal = None
         try:
             await self.engine.submit(job)
-            yield (events := await Events.open(job, self.jobs))
+            yield (events := await Events.open(job, self._readers))
         except ApiError as error:
             refusal = error
             raise
@@ -93,7 +94,10 @@ class Pipeline:
         job.abort(ClientGone())
         job.mark(Mark.CLOSED)
         job.trace.outcome = outcome
+        if isinstance(outcome, Failed):
+            drop_frames(outcome.error)
         del self.jobs[job]
+        self._readers.discard(job)
         if self._closing and not self.jobs:
             self._emptied.set()
         if job.trace.repairs:

@@ -13,6 +13,14 @@ class ApiError(Exception):
         self.code = code or self.code
 
 
+def drop_frames(error: BaseException) -> None:
+    """For an error that has been dealt with. Its frames hold its request, in a cycle with it.
+
+    The collector counts objects and not bytes, so it would let hundreds of such bodies pile up.
+    """
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+
+
 class InvalidRequest(ApiError):
     status = 400
 

@@ -59,6 +59,7 @@ def json_response(body: Json, status: int = 200) -> Response:
 async def error_response(cause: Exception) -> Response:
     request = current_request()
     error = _as_api_error(cause, request)
+    errors.drop_frames(cause)
     envelope = messages.error_body if speaks_anthropic(request) else openai.error_body
     response = json_response(envelope(error, request.id), error.status)
     if isinstance(error, errors.Overloaded | errors.Unavailable):

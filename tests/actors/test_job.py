@@ -1,8 +1,11 @@
 """How a job's reader is paced, on the mock clock."""
 
+from contextlib import AsyncExitStack
+
 import trio
 
 from actors.job import CREDIT, Caller, Events, Job
+from actors.pipeline import Pipeline
 from tests.support.harness import completion
 from wire.events import Completed, Started, TextDelta, Usage
 
@@ -18,9 +21,9 @@ async def reading(readers):
     """A job whose reader, one of so many, has just taken its first token."""
     job = Job(completion("Hi"), Caller("req_test"), lambda job: None)
     send(job, Started(1, 0))
-    events = await Events.open(job, range(readers))
-    await anext(events)
-    send(job, A)
+    events = await Events.open(job, set(range(readers - 1)))
+    send(job, A)  # while the headers are being written
+    assert await anext(events) == [Started(1, 0)]
     assert await anext(events) == [A]
     assert trio.current_time() == 0
     return job, events
@@ -40,6 +43,33 @@ async def test_a_crowd_of_any_size_waits_under_half_a_second(autojump_clock):
     send(job, B)
     assert await anext(events) == [B]
     assert trio.current_time() < 0.5
+
+
+async def test_requests_that_are_queued_or_over_slow_no_reader(autojump_clock):
+    class Accepting:
+        async def submit(self, job):
+            send(job, Started(1, 0))
+
+        def notice(self, job):
+            pass
+
+    pipeline = Pipeline(Accepting())
+
+    async def generating(stack, *tokens):
+        request = pipeline.generate(completion("Hi"), Caller("req_test"))
+        events = await stack.enter_async_context(request)
+        await anext(events)
+        for token in tokens:
+            send(list(pipeline.jobs)[-1], token)
+            assert await anext(events) == [token]
+
+    async with AsyncExitStack() as staying:
+        for _ in range(50):
+            await generating(staying)
+            async with AsyncExitStack() as leaving:
+                await generating(leaving, A)
+        await generating(staying, A, B)
+    assert trio.current_time() == 0.001
 
 
 async def test_the_last_event_does_not_wait(autojump_clock, nursery):

@@ -11,7 +11,7 @@ from wsproto.frame_protocol import CloseReason
 from actors.ingress.socket_stream import SOCKET_DROP, SOCKET_HEARD
 from actors.ingress.sockets import limits
 from actors.ingress.sockets.outbox import Outbox, Send
-from wire.errors import ApiError, InternalError, TooLarge
+from wire.errors import ApiError, InternalError, TooLarge, drop_frames
 from wire.payload import parse_body
 from wire.request import Json
 
@@ -112,7 +112,7 @@ class Connection:
 
 def as_api_error(cause: Exception, subject: str) -> ApiError:
     """A fault of ours ends one request, and not the others on its socket."""
-    if isinstance(cause, ApiError):
-        return cause
-    logger.error("%s failed", subject, exc_info=cause)
-    return InternalError()
+    if not isinstance(cause, ApiError):
+        logger.error("%s failed", subject, exc_info=cause)
+    drop_frames(cause)
+    return cause if isinstance(cause, ApiError) else InternalError()
