@@ -1,9 +1,7 @@
 """From a neutral request to a `Plan`. Safe to call from several threads."""
 
 import hashlib
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Literal
 
 from actors.tokenizer import truncated
@@ -21,7 +19,7 @@ from wire.events import Usage
 from wire.request import Conversation, Infill, Json, RawText, RawTokens, Request, Source
 from wire.upstream.chat import chat_body
 from wire.upstream.completions import completion_body, logprob_fields
-from wire.upstream.estimates import estimate_prompt
+from wire.upstream.estimates import estimate_images, estimate_prompt
 from wire.upstream.fields import common_fields
 from wire.upstream.flavours import ModelCard
 
@@ -63,14 +61,15 @@ class Planner:
             if prompt and self._limit and len(prompt.tokens) > self._limit:
                 raise ContextOverflow(len(prompt.tokens), self._limit)
         sampling = self._setup.defaults.stated(request.sampling)
+        counts = list(map(self._counted, sources, prompts))
         base = Plan(
             route=COMPLETIONS,
             body={},
             reader=lambda index: PlainReader(index, echo=False),
             choices=len(sources) * request.n,
             n=request.n,
-            prompt_tokens=sum(map(_size, sources, prompts)),
-            estimated=not all(prompts),
+            prompt_tokens=sum(count.prompt_tokens for count in counts),
+            estimated=any(count.estimated for count in counts),
             prompts=tuple(filter(None, prompts)),
             logprobs=request.logprobs,
             is_warm_up=request.max_tokens == 0,
@@ -94,8 +93,17 @@ class Planner:
     def count(self, request: Request) -> Usage:
         (source,) = request.sources
         source = self._settled(source, request)
-        prompt = self._try_render(source, request)
-        return Usage(_size(source, prompt), estimated=prompt is None)
+        try:
+            return self._counted(source, self._try_render(source, request))
+        except ContextOverflow as hopeless:
+            return Usage(hopeless.prompt_tokens, estimated=True)
+
+    def _counted(self, source: Source, prompt: Prompt | None) -> Usage:
+        if prompt is None:
+            return Usage(estimate_prompt(source), estimated=True)
+        # Our rendering has a notice for a result's image, but a chat upstream is sent the image.
+        images = estimate_images(source) if self._setup.api == "chat" else 0
+        return Usage(len(prompt.tokens) + images, estimated=images > 0)
 
     def _chat(self, base: Plan, request: Request, source: Conversation, sampling: Json) -> Plan:
         body = chat_body(request, source, sampling, self._flavour)
@@ -182,8 +190,11 @@ class Planner:
             source = replace(
                 source, thinking=self._setup.defaults.complete_thinking(source.thinking)
             )
-        render = partial(self._try_render, request=request)
-        return truncated(source, request, self.context_length, lambda s: _size(s, render(s)))
+
+        def size(candidate: Source) -> int:
+            return self._counted(candidate, self._try_render(candidate, request)).prompt_tokens
+
+        return truncated(source, request, self.context_length, size)
 
     def _render(self, source: Source, request: Request) -> Prompt:
         if self._setup.text is None:
@@ -198,12 +209,11 @@ class Planner:
 
     def _try_render(self, source: Source, request: Request) -> Prompt | None:
         """A chat upstream may well take what we can't render, such as an image."""
-        if self._setup.api == "completions":
+        try:
             return self._render(source, request)
-        with suppress(InvalidRequest):
-            return self._render(source, request)
-        return None
-
-
-def _size(source: Source, prompt: Prompt | None) -> int:
-    return len(prompt.tokens) if prompt else estimate_prompt(source)
+        except InvalidRequest as refusal:
+            if self._setup.api == "completions" or (
+                self._limit and isinstance(refusal, ContextOverflow)
+            ):
+                raise
+            return None

@@ -26,6 +26,11 @@ def estimate_prompt(source: Source) -> int:
     return sum(sizes) + _PER_TURN * (len(source.messages) + 1)
 
 
+def estimate_images(source: Source) -> int:
+    turns = source.messages if isinstance(source, Conversation) else ()
+    return _PER_IMAGE * sum(isinstance(part, Image) for turn in turns for part in turn.content)
+
+
 def _parts(conversation: Conversation) -> Iterator[str | Image]:
     for tool in conversation.tools:
         yield tool.name + tool.description + dumps_text(tool.parameters)

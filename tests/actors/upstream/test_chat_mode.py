@@ -91,6 +91,33 @@ async def test_with_a_tokenizer_counts_are_exact(model):
     assert seeing["tercet"]["estimated"]
 
 
+async def test_a_results_image_makes_a_count_an_estimate(model):
+    image = {"type": "image", "source": {"type": "url", "url": "data:image/png;base64,AAAA"}}
+    call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [image]}
+    look = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    async with mocked_gateway(MockUpstream(), model=model) as gateway:
+        body = {"model": "any", "messages": [*HELLO, *look]}
+        count = (await gateway.client.post(f"{MESSAGES}/count_tokens", json=body)).json()
+    assert count["tercet"]["estimated"]
+    assert count["input_tokens"] > 1000 + PROMPT_TOKENS
+
+
+@pytest.mark.parametrize("api", ["chat", "completions"])
+async def test_a_prompt_too_long_to_tokenize_is_estimated_and_refused(api, model, monkeypatch):
+    monkeypatch.setattr("model.text.oversize._ALWAYS_COUNTED", 100)
+    monkeypatch.setattr("model.text.oversize._SMALL", 100)
+    messages, upstream = [{"role": "user", "content": "word " * 1000}], MockUpstream()
+    settings = {"model": model, "context_length": 100, "upstream_api": api}
+    async with mocked_gateway(upstream, **settings) as gateway:
+        body = {"model": "any", "messages": messages}
+        count = (await gateway.client.post(f"{MESSAGES}/count_tokens", json=body)).json()
+        refused = await gateway.post(MESSAGES, messages=messages)
+    assert count["tercet"]["estimated"]
+    assert f"prompt is too long: {count['input_tokens']} tokens" in refused.text
+    assert upstream.bodies == []
+
+
 async def test_llama_cpp_counts_each_choice_apart():
     reply = [delta("stop", 1), usage(10, 3, 4), "null", delta("stop", 0), usage(10, 5, 4), DONE]
     async with mocked_gateway(MockUpstream(reply, owned_by="llamacpp")) as gateway:

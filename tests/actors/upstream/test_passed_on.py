@@ -1,6 +1,6 @@
 """Fields that mean nothing to our own model, and may to an upstream."""
 
-from tests.support.upstreams import CHAT, RESPONSES, MockUpstream, mocked_gateway
+from tests.support.upstreams import CHAT, MESSAGES, RESPONSES, MockUpstream, mocked_gateway
 
 SCHEMA = {"name": "n", "description": "D", "strict": True, "schema": {"type": "object"}}
 FORMAT = {"type": "json_schema", "json_schema": SCHEMA}
@@ -34,3 +34,46 @@ async def test_a_response_keeps_its_details_and_strictness():
     sent = upstream.bodies[0]["messages"][0]["content"]
     assert [part["image_url"].get("detail") for part in sent] == ["low", "high", None]
     assert upstream.bodies[0]["response_format"] == FORMAT
+
+
+URL = IMAGE["image_url"]["url"]
+CALL = {"name": "look", "arguments": "{}"}
+SOURCE = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
+SHOWN = {"type": "image", "source": SOURCE}
+LOOKS = {
+    CHAT: [
+        {"role": "assistant", "tool_calls": [{"id": "a", "type": "function", "function": CALL}]},
+        {"role": "tool", "tool_call_id": "a", "content": [IMAGE]},
+    ],
+    RESPONSES: [
+        {"type": "function_call", "call_id": "a", **CALL},
+        {
+            "type": "function_call_output",
+            "call_id": "a",
+            "output": [{"type": "input_image", "image_url": URL}],
+        },
+    ],
+    MESSAGES: [
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "a", "name": "look", "input": {}}],
+        },
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "a", "content": [SHOWN]}],
+        },
+    ],
+}
+
+
+async def test_a_results_image_reaches_the_upstream_from_every_dialect():
+    upstream = MockUpstream()
+    async with mocked_gateway(upstream) as gateway:
+        for route, look in LOOKS.items():
+            history = [{"role": "user", "content": "Look."}, *look]
+            await gateway.whole(route, **{"input" if route == RESPONSES else "messages": history})
+    assert len(upstream.bodies) == 3
+    for body in upstream.bodies:
+        *_, result, shown = body["messages"]
+        assert (result["role"], result["content"]) == ("tool", "[The image follows the results.]")
+        assert shown["content"][-1]["image_url"]["url"] == URL
