@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import socket
 from contextlib import suppress
+from dataclasses import replace
 
 import h11
 import trio
@@ -22,6 +23,7 @@ MODES = {"chat": (), "completions": (MODEL, "--upstream-api", "completions")}
 WORD = " zork"
 STREAMS, PACE, SECONDS = 50, 100, 4  # streams, and each one's chunks a second
 FLOOD = 4000  # chunks a stream; an unpaced upstream sends them as fast as it can
+LONG_PROMPT = "The quick brown fox jumps over the lazy dog again. " * 2000  # as long as an agent's
 
 
 def http_chunk(data: bytes) -> bytes:
@@ -41,7 +43,7 @@ async def answer(stream: trio.SocketStream) -> None:
             path, content = request
             await stream.send_all(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n")
             if not content:
-                listing = b'{"data":[{"id":"null","max_model_len":8192}]}'
+                listing = b'{"data":[{"id":"null","max_model_len":131072}]}'
                 await stream.send_all(http_chunk(listing) + LAST_CHUNK)
                 continue
             count, began = json.loads(content)["max_tokens"], trio.current_time()
@@ -94,6 +96,12 @@ async def measure(gateway: Running, upstream: int) -> None:
             f"time, {paced_cpu / paced:.0%} of a core\n"
             f"    unpaced: {8 * FLOOD / flood_cpu:,.0f} chunks a second of CPU"
         )
+    long = replace(directly, prompt=LONG_PROMPT)
+    direct, through = await long.first_token(), await replace(long, port=gateway.port).first_token()
+    print(
+        f"  a prompt of {len(LONG_PROMPT) // 1000} KB: first token {through:.1f} ms, "
+        f"directly {direct:.1f} ms (+{through - direct:.1f} ms)"
+    )
 
 
 def main() -> None:

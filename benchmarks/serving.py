@@ -1,7 +1,9 @@
 """The serving layer alone, over a worker that costs nothing. `python -m benchmarks.serving`
 
 All costs are the CPU time of the server's process, with its log and console on. That includes
-making up the null worker's results, where a real server would decode them from a pipe.
+making up the null worker's results, where a real server would decode them from a pipe, but not
+encoding plans for that pipe. Tokens that gather between two writes share a frame, and a worker this
+fast puts many in each. So a slow model's token, in a frame of its own, costs more.
 
 The rate over 256 streams counts everything, connections and prompts too. The cost of a token does
 not: it is what replies of hundreds of tokens cost beyond replies of one, over as many streams.
