@@ -17,6 +17,7 @@ from model.compute.kernels.packed_cache import PackedCache
 from model.compute.kernels.reference import ReferenceBackend
 from model.compute.machine import available_memory
 from model.compute.network import Network
+from model.compute.parallel.rank import Rank
 from model.errors import StartupError
 from model.folder import weights_identity
 from model.protocol import Device, Dtype, Quantize
@@ -65,9 +66,11 @@ def free_memory(device: Device, quantize: Quantize) -> int:
     return card.CudaCard().free_bytes() if uses_gpu(device, quantize) else available_memory()
 
 
-def open_executor(network: Network, device: Device, quantize: Quantize) -> Executor:
+def open_executor(
+    network: Network, device: Device, quantize: Quantize, rank: Rank | None = None
+) -> Executor:
     if uses_gpu(device, quantize):
-        return GpuExecutor(network, card.CudaCard())
+        return GpuExecutor(network, card.CudaCard(), rank=rank)
     return HostExecutor(network)
 
 

@@ -193,7 +193,11 @@ class Runner:
             sequence.lost = True
         if start == end or end > len(sequence.tokens) or sequence.lost:
             return None
-        reach = self._gallery.reach(sequence.album, start, end)
+        try:
+            reach = self._gallery.reach(sequence.album, start, end)
+        except torch.OutOfMemoryError as error:
+            self._fail(advance.sequence, error)
+            return None
         scored = sequence.scored_positions(start, reach)
         if reach < end:
             return _Chunk(sequence, start, reach, scored, False, 0) if reach > start else None

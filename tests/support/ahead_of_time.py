@@ -21,9 +21,7 @@ from model.compute.gpu.transfer import upload_batch
 from model.compute.kernels.backend import Attention, Step
 from model.compute.kernels.triton.backend import TritonBackend
 from model.compute.kernels.triton.chip import Chip
-from model.compute.network import Batch
 from tests.support import real_shapes
-from tests.support.batches import make_batch
 
 META = torch.device("meta")
 TARGETS = {
@@ -41,19 +39,12 @@ NETWORKS = {
 ATTENTIONS = {
     "latent": Attention(0, Heads(128, 1, 576), latent=512),  # DeepSeek-V3
     "sinks": Attention(0, Heads(64, 8, 64), 128, sinks=torch.zeros(64)),  # gpt-oss
+    "everything": Attention(0, Heads(128, 1, 576), 128, sinks=torch.zeros(128), latent=512),
     "wide": Attention(0, Heads(16, 2, 256)),  # Qwen3-Next
 }
 # Each sequence's first position and length. The later steps must compile nothing.
 FIRST_STEPS = [[(0, 1)], [(4000, 1)], [(4000, 100)], [(0, 1024)], [(0, 4096)]]
 LATER_STEPS = [[(9000, 1)] * 16, [(2100, 7), (40, 1), (0, 33)], [(1, 1)], [(31000, 1000)]]
-
-
-def batch_of(chunks):
-    tables = [list(range(-(-(start + count) // 32))) for start, count in chunks]
-    batch = make_batch([([0] * n, start, t) for (start, n), t in zip(chunks, tables, strict=True)])
-    fields = (batch.tokens, batch.positions, batch.query_starts, batch.block_tables)
-    slots = torch.arange(len(chunks), dtype=torch.int32)
-    return Batch(*fields, wanted=batch.query_starts[1:] - 1, states=slots)
 
 
 def network_stepper(config, backend):
@@ -130,7 +121,7 @@ def main():
         for chunks in (*FIRST_STEPS, *LATER_STEPS):
             compiler.place = {"target": target, "case": case, "late": chunks in LATER_STEPS}
             with torch.inference_mode():
-                step(batch_of(chunks))
+                step(real_shapes.batch_of(chunks))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
 """Published models' shapes, as networks with random weights."""
 
+import torch
+
 from model.compute.loading import build_network
+from model.compute.network import Batch
+from tests.support.batches import make_batch
 from tests.support.deepseek_v4 import FLASH
 from tests.support.random_weights import RandomWeights
 
@@ -44,3 +48,12 @@ def random_network(config, backend):
     network = build_network(config, RandomWeights(backend.device, encodings, experts), backend)
     RandomWeights.forget()
     return network
+
+
+def batch_of(chunks):
+    """From each sequence's first position and length."""
+    tables = [list(range(-(-(start + count) // 32))) for start, count in chunks]
+    batch = make_batch([([0] * n, start, t) for (start, n), t in zip(chunks, tables, strict=True)])
+    fields = (batch.tokens, batch.positions, batch.query_starts, batch.block_tables)
+    slots = torch.arange(len(chunks), dtype=torch.int32)
+    return Batch(*fields, wanted=batch.query_starts[1:] - 1, states=slots)

@@ -62,6 +62,9 @@ class SimulatedCard:
         run()
         return self.peak
 
+    def forbid_waits(self, run):
+        SimulatedCard.record(self, run)
+
     def record(self, run):
         recorder, launch = _Recorder(), InterpretedFunction.run
 

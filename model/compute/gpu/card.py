@@ -15,11 +15,11 @@ class Card(Protocol):
     def peak_bytes(self, run: Callable[[], object]) -> int:
         """How much more memory than before is held at the worst moment of `run`."""
 
-    def record(self, run: Callable[[], None]) -> Callable[[], None]:
-        """A function that repeats the device's part of `run`, on the same addresses.
+    def forbid_waits(self, run: Callable[[], object]) -> None:
+        """Raises `RuntimeError` if `run` waits for the device. That would spoil a recording."""
 
-        Raises `RuntimeError` if `run` waits for the device.
-        """
+    def record(self, run: Callable[[], None]) -> Callable[[], None]:
+        """A function that repeats the device's part of `run`, on the same addresses."""
 
 
 class CudaCard:
@@ -28,6 +28,7 @@ class CudaCard:
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
         self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # the pool is usable only while one lives
 
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
@@ -40,16 +41,21 @@ class CudaCard:
         run()
         return torch.cuda.max_memory_reserved(self.device) - before
 
-    def record(self, run: Callable[[], None]) -> Callable[[], None]:
-        # A failed capture can spoil the stream, so look for waits, and compile, outside one.
+    def forbid_waits(self, run: Callable[[], object]) -> None:
         torch.cuda.set_sync_debug_mode("error")
         try:
             run()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            run()
+
+    def record(self, run: Callable[[], None]) -> Callable[[], None]:
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        stream = torch.cuda.current_stream()
+        try:
+            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+                run()
+        finally:
+            torch.cuda.set_stream(stream)  # After a failed capture, torch stays on that one's.
         return graph.replay
 
 

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from model.compute.executor import Wanted
 from model.compute.gpu import sampling
-from model.compute.gpu.agreement import summary
 from model.compute.gpu.card import Card
-from model.compute.gpu.graphs import SIZES, DecodeGraphs
+from model.compute.gpu.graphs import SIZES, DecodeGraphs, NoGraphs
 from model.compute.gpu.transfer import upload_batch
 from model.compute.network import Batch, Network
+from model.compute.parallel.rank import Rank
 from model.compute.sampler import Drawn, Sampler
 from model.compute.sequence import LiveSequence
 from model.errors import StartupError
@@ -37,11 +37,13 @@ class GpuExecutor:
         card: Card,
         step_tokens: int = STEP_TOKENS,
         graph_sizes: tuple[int, ...] = SIZES,
+        rank: Rank | None = None,  # the one that the network was built with
     ) -> None:
         self.max_step_tokens = step_tokens
         self.notes: tuple[str, ...] = ()
         self._network = network
         self._card = card
+        self._rank = rank or Rank()
         self._graph_sizes = graph_sizes
         self._graphs: DecodeGraphs | None = None
 
@@ -65,12 +67,12 @@ class GpuExecutor:
 
     def allocate(self, num_blocks: int, num_states: int) -> None:
         self._network.allocate_kv(num_blocks + 1, num_states and num_states + 1)  # for padding
-        graphs = DecodeGraphs(self._network, self._card, num_blocks, num_states)
+        graphs = DecodeGraphs(self._network, self._card, self._rank, num_blocks, num_states)
         try:
             with torch.inference_mode():
                 wrong = graphs.record(self._graph_sizes)
-        except RuntimeError as error:
-            self.notes = (f"Decode is slower, as no graph can hold this model ({summary(error)}).",)
+        except NoGraphs as reason:
+            self.notes = (str(reason),)
             return
         self._graphs = graphs
         most = max(self._graph_sizes, default=0)

@@ -5,27 +5,36 @@ buffers that never move, and padded to the next size that has a graph. A row of 
 ordinary sequence at position 0 with a spare block and a spare slot, so networks need not know.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from model.compute.gpu.agreement import Mismatch, require_close
+from model.compute.gpu.agreement import Mismatch, require_close, summary
 from model.compute.gpu.card import Card
 from model.compute.gpu.transfer import upload
 from model.compute.network import Batch, Network
+from model.compute.parallel.rank import Rank
 
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+
+
+class NoGraphs(Exception):
+    """Every rank raises it at the same point. Its message is for the operator."""
 
 
 class DecodeGraphs:
     """The network has a block after `num_blocks` others, and likewise a slot if it has any."""
 
-    def __init__(self, network: Network, card: Card, num_blocks: int, num_states: int) -> None:
+    def __init__(
+        self, network: Network, card: Card, rank: Rank, num_blocks: int, num_states: int
+    ) -> None:
         self._network = network
         self._card = card
+        self._rank = rank
         self._spare_block, self._spare_slot = num_blocks, num_states
         self._graphs: dict[int, Callable[[], Tensor]] = {}  # a result lasts until the next replay
         rows, device = max(SIZES), card.device
@@ -35,7 +44,7 @@ class DecodeGraphs:
         self._counting = torch.arange(rows + 1, dtype=torch.int32, device=device)
 
     def record(self, sizes: tuple[int, ...]) -> dict[int, Mismatch]:
-        """Raises `RuntimeError` if no graph can hold the network. Overwrites KV and state.
+        """Raises `NoGraphs` if any rank can't record its part. Overwrites KV and state.
 
         Returns the sizes whose graphs are wrong. Those steps are computed afresh each time, but
         still padded, since other ranks' graphs expect sums of that size.
@@ -89,8 +98,15 @@ class DecodeGraphs:
         return hidden
 
     def _recorded(self, size: int) -> Callable[[], Tensor]:
+        run = partial(self._forward, size)
+        run()  # What happens only once may wait: compiling, moving constants, connecting ranks.
+        # Alone, or a rank that stops at a wait would leave the others in a sum.
+        unfit = "Decode is slower, as no graph can hold this model"
+        with self._unanimously(unfit), self._rank.alone():
+            self._card.forbid_waits(run)
         results: list[Tensor] = []
-        replay = self._card.record(lambda: results.append(self._forward(size)))
+        with self._unanimously("WARNING: decode is slower, as recording a graph failed"):
+            replay = self._card.record(lambda: results.append(run()))
         hidden = results[-1]
 
         def replayed() -> Tensor:
@@ -98,6 +114,17 @@ class DecodeGraphs:
             return hidden
 
         return replayed
+
+    @contextmanager
+    def _unanimously(self, otherwise: str) -> Iterator[None]:
+        """Counting the failures also raises a fault of the device, which no fallback survives."""
+        cause = None
+        try:
+            yield
+        except RuntimeError as error:
+            cause = summary(error)
+        if self._rank.sum(torch.tensor([float(bool(cause))], device=self._card.device)).item():
+            raise NoGraphs(f"{otherwise} ({cause or 'on another rank'}).")
 
     def _check(self, size: int) -> None:
         """Two steps that the graph has not seen, of which the second reads what the first wrote."""

@@ -55,7 +55,8 @@ def try_linear(
     columns = [*range(len(first)), *range(outputs - len(last), outputs)]
     weights = torch.cat([first.cpu().float(), last.cpu().float()])
     for rows in ROW_COUNTS:
-        x = _noise(rows, weights.shape[1])
+        # Rounded already: unused tokens' rows are alike, and all their products can be near zero.
+        x = _noise(rows, weights.shape[1]).to(kernels.precision).float()
         expected = x @ weights.T + (0 if bias is None else bias.cpu()[columns])
         require_close(layer(x.to(kernels.device))[:, columns], expected, kernels.precision)
 

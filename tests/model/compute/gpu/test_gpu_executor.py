@@ -8,14 +8,16 @@ import torch
 from model.compute.gpu.executor import GpuExecutor
 from model.compute.kernels.reference import ReferenceBackend
 from model.compute.loading import build_network
+from model.compute.parallel.rank import Rank
 from model.compute.runner import Runner
 from model.compute.weights import Weights
 from model.errors import StartupError
 from model.folder import read_json
-from model.protocol import Advance, Constraint
+from model.protocol import Advance, Constraint, Tile
 from tests.support.deepseek_v4 import QUANTIZED, TINY, write_deepseek_v4
 from tests.support.gpus import REAL, open_card, triton_backend
 from tests.support.plans import Driver, admission
+from tests.support.random_weights import RandomWeights
 from tests.support.real_shapes import QWEN3_8B, random_network
 from tests.support.simulated_card import SimulatedCard
 from tests.support.tiny_models import write_tiny_model
@@ -80,7 +82,7 @@ def assert_same_conversation(actual, expected):
 def write(folder, family):
     if family == "deepseek_v4":
         layers = {"num_hidden_layers": 1, "compress_ratios": [4, 0], "vocab_size": 288}
-        write_deepseek_v4(folder, TINY | QUANTIZED | layers)
+        write_deepseek_v4(folder, TINY | QUANTIZED | layers | {"num_attention_heads": 2})
     else:
         layers = {"num_hidden_layers": 2 if family == "qwen3" else 1}
         write_tiny_model(folder, family, **SMALL, **layers, intermediate_size=32)
@@ -145,6 +147,68 @@ def test_a_wrong_graph_is_reported_and_not_used():
     assert executor.notes[1].startswith("WARNING: the graph for 1 sequences is off by")
 
 
+def recording_rank(monkeypatch, backend, card, failed_vote):
+    """The notes of one rank of two, and the sums that it takes part in while it records."""
+    sums = []
+
+    def all_reduce(part):
+        sums.append(tuple(part.shape))
+        if sums[-1] == (1,):
+            part += sums.count((1,)) == failed_vote
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    rank = Rank(0, 2)
+    network = build_network(ONE_LAYER, RandomWeights(card.device), backend, rank=rank)
+    executor = GpuExecutor(network, card, graph_sizes=(1, 2), rank=rank)
+    executor.allocate(BLOCKS, 0)
+    return executor.notes, sums
+
+
+@simulated
+def test_a_rank_whose_twin_waits_leaves_no_other_in_a_sum(monkeypatch):
+    (own,), its_sums = recording_rank(monkeypatch, ReferenceBackend(torch.float32), open_card(), 0)
+    (other,), sums = recording_rank(monkeypatch, triton_backend(torch.float32, 0), open_card(), 1)
+    assert its_sums == sums == [(2, 32), (2, 32), (1,)]
+    assert own.endswith("waits for the device).")
+    assert other == "Decode is slower, as no graph can hold this model (on another rank)."
+
+
+@simulated
+def test_no_rank_replays_a_graph_that_another_failed_to_record(monkeypatch):
+    class Failing(SimulatedCard):
+        def record(self, run):
+            raise RuntimeError("capture invalidated")
+
+    backend, card = triton_backend(torch.float32, 0), SimulatedCard()
+    (own,), _ = recording_rank(monkeypatch, backend, Failing(), 0)
+    (other,), _ = recording_rank(monkeypatch, backend, card, 2)
+    warning = "WARNING: decode is slower, as recording a graph failed"
+    assert own == f"{warning} (RuntimeError: capture invalidated)."
+    assert (other, card.replays) == (f"{warning} (on another rank).", 0)
+
+
+def test_a_wait_in_the_first_pass_alone_costs_no_graph():
+    network = random_network(ONE_LAYER, triton_backend(torch.float32, 0))
+
+    def first_pass(batch):
+        del network.forward
+        batch.tokens.tolist()
+        return network.forward(batch)
+
+    network.forward = first_pass
+    (executor := GpuExecutor(network, open_card(), graph_sizes=(1,))).allocate(BLOCKS, 0)
+    assert executor.notes == ("Decode steps of up to 1 sequences are replayed as graphs.",)
+
+
+def test_a_fault_of_the_device_is_not_taken_for_a_lack_of_graphs(network):
+    def fault(batch):
+        raise torch.AcceleratorError("an illegal memory access was encountered")
+
+    network.forward = fault
+    with pytest.raises(torch.AcceleratorError):
+        GpuExecutor(network, open_card()).allocate(BLOCKS, 0)
+
+
 def test_a_step_makes_one_transfer_to_the_host(driver, monkeypatch):
     transfers, to_host = [], torch.Tensor.cpu
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: transfers.append(x.shape) or to_host(x))
@@ -195,6 +259,18 @@ def test_running_out_of_memory_fails_the_largest_and_preempts_the_rest(driver, n
     assert (ahead.lost, ahead.tokens) == (True, [])
     driver.admit(admission(0, PROMPT[:3]))
     assert driver.generate(0, 2) == driver.generate(2, 2)
+
+
+def test_running_out_of_memory_on_an_image_fails_its_request_alone(driver, network):
+    def encode(pixels):
+        yield
+        raise torch.OutOfMemoryError("out of memory")
+
+    network.encode, network.tile_bytes, network.tile_tokens = encode, 3, 2
+    driver.admit(admission(0, PROMPT, tiles=[Tile(1, 2, b"key", b"rgb")]), admission(1, PROMPT))
+    sighted, mate = driver.step(driver.next_advance(0), driver.next_advance(1))
+    assert "out of memory" in sighted.error
+    assert len(mate.tokens) == 1
 
 
 @simulated
