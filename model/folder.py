@@ -77,17 +77,22 @@ def weights_identity(folder: Path, *, any_copy: bool = False) -> bytes:
     """
     digest = hashlib.sha256(json.dumps(read_json(folder / "config.json"), sort_keys=True).encode())
     for path in weight_files(folder):
-        # The hub's cache names a file by its hash. Elsewhere, an edit shows in the file's times:
-        # a copy may keep the first of them, but nothing can keep the second.
-        blob, status = path.resolve().name, path.stat()
-        times = f"{status.st_mtime_ns} {status.st_ctime_ns}"
-        version = blob if re.fullmatch("[0-9a-f]{64}", blob) else times
+        # Outside the hub's cache, an edit shows in the file's times: a copy may keep the first of
+        # them, but nothing can keep the second.
+        status = path.stat()
+        version = _hub_hash(path) or f"{status.st_mtime_ns} {status.st_ctime_ns}"
         digest.update(b"" if any_copy else version.encode())
         with path.open("rb", buffering=0) as file:
             for start, end in _tensor_spans(file):  # for images in which every file has one time
                 file.seek(start)
                 digest.update(file.read(min(end - start, _SAMPLE)))
     return digest.digest()
+
+
+def weights_hash(folder: Path) -> str:
+    """A digest of every byte of the weights, or "" unless the hub has hashed them all for us."""
+    hashes = [_hub_hash(path) for path in weight_files(folder)]
+    return hashlib.sha256("".join(hashes).encode()).hexdigest() if all(hashes) else ""
 
 
 def read_header(leading_bytes: Callable[[int], bytes]) -> tuple[dict[str, Any], int]:
@@ -102,6 +107,12 @@ def read_header(leading_bytes: Callable[[int], bytes]) -> tuple[dict[str, Any], 
         raise ValueError("not a safetensors header")
     header.pop("__metadata__", None)
     return header, _LENGTH_BYTES + length
+
+
+def _hub_hash(path: Path) -> str:
+    """The hub's cache names a file by its SHA-256."""
+    blob = path.resolve().name
+    return blob if re.fullmatch("[0-9a-f]{64}", blob) else ""
 
 
 def _tensor_spans(file: BinaryIO) -> list[tuple[int, int]]:

@@ -62,6 +62,7 @@ class Ready(Record, frozen=True, tag=True):
     block_bytes: int = 0  # as `ReadKv` gives them
     state_bytes: int = 0
     kv_format: str = ""  # as `fingerprint`, but the same for any copy of the weights
+    weights_hash: str = ""  # of all their bytes, where that is known
 
 
 class Refused(Record, frozen=True, tag=True):

@@ -40,6 +40,12 @@ class Ticket(Record, frozen=True):
     replica: bytes  # new at each start
     kv_format: str
     offers: list[Offer | None]  # one for each of the request's prompts
+    weights_hash: str  # empty where it is not known
+
+    def suits(self, kv_format: str, weights_hash: str) -> bool:
+        """The format rests on a sample of the weights, so hashes count too, if both have them."""
+        hashes = {self.weights_hash, weights_hash} - {""}
+        return self.kv_format == kv_format and len(hashes) <= 1
 
 
 class WhoAreYou(Record, frozen=True, tag=True):

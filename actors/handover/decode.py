@@ -53,9 +53,11 @@ class DecodeRole(Role):
         arrivals = {index: Arrival(offer) for index, offer in enumerate(ticket.offers) if offer}
         request.caller = replace(request.caller, handover=Claim(arrivals))
         scopes = {arrival: trio.CancelScope() for arrival in arrivals.values()}
-        for arrival, scope in scopes.items():
-            if ticket.kv_format != engine.ready.kv_format:
+        if not ticket.suits(engine.ready.kv_format, engine.ready.weights_hash):
+            logger.warning("%s was prefilled with other weights, precision or kernels.", request.id)
+            for arrival in scopes:
                 engine.imports.end(arrival, "refused")
+        for arrival, scope in scopes.items():
             parts = (ticket.replica, request.id, self._peers, engine.imports, engine.ready)
             self._couriers.start_soon(Courier(arrival, *parts).run, scope, name="courier")
         try:
@@ -70,6 +72,4 @@ class DecodeRole(Role):
         if ticket is None and asks_to_fetch(body):
             logger.warning("%s has kv_transfer_params that our --peer-secret did not sign.", id)
             self._engine.imports.outcomes["refused"] += 1
-        elif ticket and ticket.kv_format != self._engine.ready.kv_format:
-            logger.warning("%s was prefilled with other weights, precision or kernels.", id)
         return ticket

@@ -85,8 +85,8 @@ class PrefillRole(Role):
                 engine.exports.release(offer.id)
             raise
         offers = [consignment.offers.get(index) for index in range(len(exchange.request.sources))]
-        ticket = self._secret.issue(Ticket(self._id, engine.ready.kv_format, offers))
-        return json_response(await reply.get_json() | {handover.FIELD: ticket})
+        ticket = Ticket(self._id, engine.ready.kv_format, offers, engine.ready.weights_hash)
+        return json_response(await reply.get_json() | {handover.FIELD: self._secret.issue(ticket)})
 
     async def _decode(self, path: str, body: Json) -> Exchange:
         served, owner = self._engine.served, current_request().caller.owner

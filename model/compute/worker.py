@@ -21,7 +21,7 @@ from model.compute.pipes import Outbox, receive
 from model.compute.runner import Runner
 from model.compute.speculation import MAX_GUESSES
 from model.errors import StartupError
-from model.folder import weights_identity
+from model.folder import weights_hash, weights_identity
 from model.protocol import Launch, Plan, Ready, Refused
 
 
@@ -84,6 +84,7 @@ def start(launch: Launch) -> tuple[Runner, Ready]:
         block_bytes=kv.block_bytes,
         state_bytes=kv.state_bytes,
         kv_format=kv_format.hexdigest(),
+        weights_hash=weights_hash(folder),
     )
     return runner, ready
 

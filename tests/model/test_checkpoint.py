@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -16,7 +17,7 @@ from safetensors.numpy import save
 from model import hub as hub_module
 from model.checkpoint import fetch_checkpoint, fetch_text_side
 from model.errors import StartupError
-from model.folder import weights_identity
+from model.folder import weights_hash, weights_identity
 from tests.support.mock_hub import MockHub
 from tests.support.processes import until
 
@@ -334,3 +335,16 @@ def test_a_hub_model_keeps_its_identity_when_downloaded_again():
     first = weights_identity(fetch_checkpoint(NAME).folder)
     shutil.rmtree(constants.HF_HUB_CACHE)
     assert weights_identity(fetch_checkpoint(NAME).folder) == first
+
+
+def test_only_the_hubs_hashes_tell_copies_apart_by_their_last_byte(tmp_path):
+    first = fetch_checkpoint(NAME).folder
+    copy = shutil.copytree(first, tmp_path / "copy")
+    edited = shutil.copytree(first, tmp_path / "edited")
+    data = (first / "model.safetensors").read_bytes()[:-1] + b"\x7f"
+    (blob := tmp_path / hashlib.sha256(data).hexdigest()).write_bytes(data)
+    (edited / "model.safetensors").unlink()
+    (edited / "model.safetensors").symlink_to(blob)
+    assert len({weights_identity(each, any_copy=True) for each in (first, copy, edited)}) == 1
+    assert weights_hash(copy) == ""
+    assert len({"", weights_hash(first), weights_hash(edited)}) == 3

@@ -197,16 +197,26 @@ async def test_a_ticket_is_good_only_for_its_own_prompt(pair_of, clock, prompt):
         assert pair.decode.outcomes == {"refused": 1}
 
 
-@pytest.mark.parametrize("differing", ["fingerprint", "kv_format"])
+@pytest.mark.parametrize(
+    ("field", "theirs", "ours", "outcome"),
+    [
+        ("fingerprint", "one", "another", "received"),
+        ("kv_format", "one", "another", "refused"),
+        ("weights_hash", "one", "another", "refused"),
+        ("weights_hash", "one", "one", "received"),
+        ("weights_hash", "one", "", "received"),
+    ],
+)
 async def test_peers_need_the_same_weights_but_not_the_same_copy(
-    text, clock, tmp_path, differing, caplog
+    text, clock, tmp_path, caplog, field, theirs, ours, outcome
 ):
     prefill, decode = ScriptedWorker(text), ScriptedWorker(text, "Done.")
-    decode.ready = msgspec.structs.replace(decode.ready, **{differing: "another"})
+    prefill.ready = msgspec.structs.replace(prefill.ready, **{field: theirs})
+    decode.ready = msgspec.structs.replace(decode.ready, **{field: ours})
     async with open_pair(prefill, decode, tmp_path) as pair:
         assert text_of(await pair.both_legs(COMPLETIONS, BODY)) == "Done."
-        assert pair.decode.outcomes == {"refused" if differing == "kv_format" else "received": 1}
-    assert ("other weights" in caplog.text) == (differing == "kv_format")
+        assert pair.decode.outcomes == {outcome: 1}
+    assert ("other weights" in caplog.text) == (outcome == "refused")
     assert "another prompt" not in caplog.text
 
 
