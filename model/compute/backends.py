@@ -66,9 +66,7 @@ def free_memory(device: Device, quantize: Quantize) -> int:
     return card.CudaCard().free_bytes() if uses_gpu(device, quantize) else available_memory()
 
 
-def open_executor(
-    network: Network, device: Device, quantize: Quantize, rank: Rank | None = None
-) -> Executor:
+def open_executor(network: Network, device: Device, quantize: Quantize, rank: Rank) -> Executor:
     if uses_gpu(device, quantize):
         return GpuExecutor(network, card.CudaCard(), rank=rank)
     return HostExecutor(network)

@@ -69,4 +69,4 @@ def load_part(launch: Launch, rank: Rank) -> Part:
         device=launch.device,
         rank=rank,
     )
-    return Part(network, open_executor(network, launch.device, launch.quantize))
+    return Part(network, open_executor(network, launch.device, launch.quantize, rank))
