@@ -17,11 +17,12 @@ esac
 
 # Disaggregated requests carry this variable, and all others the option.
 export OPENAI_API_KEY="$TERCET_API_KEY"
+# Its own retries go to the replica that has just failed, so they are left to HAProxy.
 exec vllm-router \
     --api-key "$TERCET_API_KEY" \
     --host 127.0.0.1 --port 30000 \
     --prometheus-host 127.0.0.1 --prometheus-port 29000 \
     --worker-startup-check-interval 1 \
     --health-check-interval-secs 2 --health-failure-threshold 2 --health-success-threshold 1 \
-    --request-timeout-secs 3600 \
+    --request-timeout-secs 3600 --disable-retries \
     "$@"

@@ -51,12 +51,14 @@ class Fleet:
         headers = {"authorization": f"Bearer {ALONE}"}
         return self.client.post(self.prefill.url + path, json=body, headers=headers)
 
-    def samples(self, replica):
-        families = text_string_to_metric_families(self.client.get(f"{replica.url}/metrics").text)
-        return [sample for family in families for sample in family.samples]
+    def samples(self, replica, name):
+        lines = self.client.get(f"{replica.url}/metrics").text.splitlines()
+        its_lines = "\n".join(line for line in lines if line.startswith(name))  # the parser is slow
+        families = text_string_to_metric_families(its_lines)
+        return [sample for family in families for sample in family.samples if sample.name == name]
 
     def metric(self, replica, name, **labels):
-        found = [s for s in self.samples(replica) if s.name == name]
+        found = self.samples(replica, name)
         assert found, f"there is no {name}"
         return sum(s.value for s in found if labels.items() <= s.labels.items())
 
@@ -129,7 +131,7 @@ def gist(reply):
 
 
 def block_size(pair):
-    (info,) = (s for s in pair.samples(pair.decode) if s.name == "vllm:cache_config_info")
+    (info,) = pair.samples(pair.decode, "vllm:cache_config_info")
     return int(info.labels["block_size"])
 
 
@@ -185,7 +187,7 @@ def test_an_error_that_only_the_second_leg_sees_frees_the_held_kv(pair):
     until(lambda: pair.each("tercet_kv_blocks_held") == [0, 0], seconds=10)
 
 
-@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, MESSAGES])
+@pytest.mark.parametrize("path", PATHS)
 def test_a_disaggregated_stream_with_no_text_is_the_single_servers(pair, path):
     ends_at_once = {"logit_bias": {"2": 100}}  # <|im_end|>
     fields = {"limit": 0} if path == MESSAGES else ends_at_once
@@ -277,22 +279,13 @@ def test_a_disconnect_at_the_front_frees_the_kv(pair, front, path):
     assert sum(pair.each("tercet_generated_tokens_total")) < before + 450
 
 
-def test_after_a_replica_is_killed_new_requests_succeed(pair):
-    """This comes last. The fronts have a few seconds to notice, as their recipes say."""
+def test_after_a_replica_is_killed_new_requests_succeed_at_once(pair):
+    """This comes last. The fronts take turns, so that each is asked before it has noticed."""
     sessions = [{"x-session-id": f"survivor {number}"} for number in range(2)]
     for session in sessions:  # one on each replica
         assert pair.post("haproxy", CHAT, body_of(CHAT, "Hi", limit=1), **session).is_success
     pair.prefill.process.kill()
     pair.prefill.process.wait()
-
-    def all_succeed(front):
-        replies = (
-            pair.post(front, path, body_of(path, opening("Hi"), limit=1), **session)
-            for path in PATHS
-            for session in [{}, {}, *sessions]
-        )
-        return all(reply.is_success for reply in replies)
-
-    assert all_succeed("haproxy")
-    for front in ("routed", "disaggregated"):
-        until(lambda: all_succeed(front), seconds=30)  # noqa: B023
+    for path, session, front in itertools.product(PATHS, [{}, *sessions], pair.fronts):
+        reply = pair.post(front, path, body_of(path, "Hi", limit=1), **session)
+        assert reply.is_success, (front, path, reply.text)

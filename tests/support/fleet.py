@@ -27,6 +27,10 @@ def _wait_until_up(child, path):
         until(is_up, explain=lambda: child.log)
 
 
+def haproxy_program():
+    return require("haproxy", _PATH)
+
+
 @contextmanager
 def haproxy(replicas, *, router=None, disaggregated=False):
     port = free_port()
@@ -35,12 +39,13 @@ def haproxy(replicas, *, router=None, disaggregated=False):
     recipe = recipe.replace("127.0.0.1:8000", f"127.0.0.1:{port}")
     if router:
         recipe = recipe.replace("127.0.0.1:30000", f"127.0.0.1:{router.port}")
+        recipe = recipe.replace("127.0.0.1:30001", f"127.0.0.1:{free_port()}")
     for number, replica in enumerate(replicas):
         recipe += f"  server replica{number} 127.0.0.1:{replica.port}\n"
     variables = {"TERCET_API_KEY": KEY} | ({"DISAGGREGATED": "1"} if disaggregated else {})
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "haproxy.cfg")).write_text(recipe)
-        with running(require("haproxy", _PATH), "-n", 1000, "-f", path, env=variables) as child:
+        with running(haproxy_program(), "-n", 1000, "-f", path, env=variables) as child:
             child.url = f"http://127.0.0.1:{port}"
             _wait_until_up(child, "/health")
             yield child
