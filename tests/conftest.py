@@ -30,7 +30,8 @@ def private_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.setenv("XDG_RUNTIME_DIR", str(tmp_path_factory.mktemp("run")))
-        patch.delenv("RUNTIME_DIRECTORY", raising=False)
+        for name in ("RUNTIME_DIRECTORY", "COLUMNS", "LINES"):  # readline exports the last two
+            patch.delenv(name, raising=False)
         for setting in Settings.model_fields:
             patch.delenv(f"TERCET_{setting.upper()}", raising=False)
         yield

@@ -77,8 +77,8 @@ class Echo:
     tokens: tuple[ScoredToken, ...] = ()
 
 
-# The three deltas are structs, since each token makes one and the request's trace keeps it. A struct
-# is made far sooner than a frozen dataclass, and the collector never walks one of these.
+# The three deltas are structs, since each token makes one and the request's trace keeps it. A
+# struct is made far sooner than a frozen dataclass, and the collector never walks one of these.
 class ReasoningDelta(Struct, frozen=True):
     choice: int
     text: str

@@ -19,7 +19,7 @@ from wire.batches.entries import runnable
 from wire.batches.records import Entry
 from wire.compact_json import dumps
 from wire.dialect import Generation
-from wire.errors import ApiError, InternalError
+from wire.errors import ApiError, InternalError, drop_frames
 from wire.events import Completed, Usage
 from wire.ids import new_id
 from wire.payload import parse_body
@@ -69,6 +69,7 @@ class BatchWork:
             if self._retries.allow(key, error, healthy=pipeline.healthy):
                 await trio.sleep(self._retries.count(key, error, healthy=pipeline.healthy))
                 raise
+            drop_frames(error)
             return BatchResult(key, "errored", dumps(results.refused(*about, error)))
         except Exception:
             logger.exception("%s of %s failed", caller.request_id, key[0])

@@ -23,7 +23,7 @@ class Rank:
     def join(self, rendezvous: str, on_gpu: bool) -> None:
         """Wait for the others, who name the same file. Nothing listens beyond loopback."""
         os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        store = distributed.FileStore(rendezvous, self.size)
+        store = distributed.FileStore(rendezvous, self.size)  # type: ignore[attr-defined]
         backend = "nccl" if on_gpu else "gloo"  # ROCm's RCCL answers to the first
         distributed.init_process_group(backend, store=store, rank=self.index, world_size=self.size)
         # NCCL connects at its first sum, and needs the file until then.
