@@ -47,7 +47,8 @@ def notice(kind: str, reason: str = "this model reads only text") -> str:
 def as_lines(parts: Iterable[str | Image]) -> list[str | Image]:
     """A tool result's parts, with each run of texts as one."""
     joined: list[str | Image] = []
-    for are_texts, run in groupby(parts, lambda part: isinstance(part, str)):
+    for are_texts, group in groupby(parts, lambda part: isinstance(part, str)):
+        run = list(group)
         joined += ["\n".join(map(str, run))] if are_texts else run
     return joined
 
