@@ -76,6 +76,14 @@ def admit(config: Mapping[str, Any]) -> Kind:
     return kind
 
 
+def check_disk_tier(config: Mapping[str, Any], size: int) -> None:
+    """Blocks are of no use without their sequence's state, which the disk doesn't keep."""
+    kind, family = admit(config), HOSTED.get(config["model_type"])
+    has_state = kind is Kind.DEEPSEEK_V4 or (family and family.layer_types == _HYBRID)
+    if size and has_state:
+        raise StartupError("--kv-disk can't keep this model's state: leave the setting out.")
+
+
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The language model's settings, which a multimodal checkpoint nests in its own."""
     nested = config.get("text_config")

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from model.children import own_path_first
 from model.errors import StartupError
 from model.protocol import Launch
 
@@ -57,13 +58,11 @@ def check_fit(launch: Launch, name: str, folder: Path, tensors: Mapping[str, obj
 
 
 def _ask(question: Question) -> Answer:
-    # -P and the path see to it that `model` is ours, whatever the working directory holds.
-    path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     child = subprocess.run(
         [sys.executable, "-P", "-m", "model.compute.fit"],
         input=msgspec.json.encode(question),
         capture_output=True,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))},
+        env=os.environ | own_path_first(),
         timeout=_PATIENCE,
         check=True,
     )

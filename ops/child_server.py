@@ -15,9 +15,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO
 
+from model.children import own_path_first
 from model.errors import StartupError
 
 _HOST = "127.0.0.1"
@@ -46,9 +46,8 @@ class ChildServer:
 def child_server(model: str | None, api_key: str | None) -> Iterator[ChildServer]:
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
-    path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     variables = {
-        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        **own_path_first(),
         "TERCET_HOST": _HOST,
         "TERCET_PORT": str(port),
         "TERCET_MODEL": model,

@@ -102,7 +102,7 @@ class Chooser:
 
 
 def _key(settings: Settings) -> str | None:
-    key = (settings.upstream_api_key or "").strip()  # read from a file, it ends with a newline
+    key = settings.upstream_api_key or ""
     if not (key.isascii() and key.isprintable()):
         raise StartupError("--upstream-api-key has a character that no HTTP header can hold.")
     return key or None

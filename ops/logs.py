@@ -18,12 +18,8 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class _Formatter(logging.Formatter):
-    def __init__(self, *, discreet: bool = True) -> None:
-        super().__init__()
-        self._discreet = discreet
-
     def formatException(self, exc_info: Any) -> str:
-        if not self._discreet or exc_info[1] is None:
+        if logging.getLogger("tercet").isEnabledFor(logging.DEBUG) or exc_info[1] is None:
             return super().formatException(exc_info)
         return "".join(_without_messages(traceback.TracebackException(*exc_info))).rstrip()
 
@@ -62,8 +58,7 @@ class JsonFormatter(_Formatter):
 
 def configure_logging(format: LogFormat, level: LogLevel) -> None:
     handler = logging.StreamHandler()
-    formatter = JsonFormatter if format == "json" else PlainFormatter
-    handler.setFormatter(formatter(discreet=level != "debug"))
+    handler.setFormatter(JsonFormatter() if format == "json" else PlainFormatter())
     logger = logging.getLogger("tercet")
     logger.addHandler(handler)
     logger.setLevel(level.upper())

@@ -24,7 +24,7 @@ from actors.scheduler.policy import Limits
 from actors.worker.process import open_process
 from model.checkpoint import fetch_checkpoint
 from model.collector import settle_collector
-from model.errors import StartupError
+from model.errors import StartupError, first_cause
 from model.fit import check_fit
 from model.protocol import Launch
 from model.sampling import Defaults, model_sampling
@@ -142,10 +142,7 @@ class Service:
             async with self.console.opened(address):
                 await self.serve_model(address)
         except* StartupError as failure:
-            cause: BaseException = failure
-            while isinstance(cause, BaseExceptionGroup):
-                cause = cause.exceptions[0]
-            exit_with(cause)
+            exit_with(first_cause(failure))
         except* Exception:
             logger.exception("A shared actor has failed")
             exit_with("stopping after an internal error.")

@@ -4,6 +4,8 @@ import difflib
 import json
 import re
 import tomllib
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,6 +20,7 @@ from pydantic import (
     HttpUrl,
     PositiveFloat,
     PositiveInt,
+    StringConstraints,
     ValidationError,
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
@@ -35,7 +38,9 @@ DEFAULT_MODEL_SAMPLING = Sampling(temperature=0.2, top_p=0.9)
 _LIMITS = Limits()
 _BATCH_LIMITS = BatchLimits()
 
-Key = Annotated[str, Field(min_length=1)]
+# Read from a file, a key ends with a newline, which no client would send.
+Key = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Secret = Annotated[str, StringConstraints(strip_whitespace=True, min_length=16)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
@@ -63,41 +68,38 @@ def _from_json(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 
 
-def _origins(value: Any) -> Any:
-    origins = value.split(",") if isinstance(value, str) else value
-    if not isinstance(origins, list | tuple):
-        return value
-    tidy = [str(origin).strip().rstrip("/").lower() for origin in origins]
-    for origin in tidy:
-        if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/\s]+", origin):
-            raise ValueError(f"{origin!r} is not an origin, such as http://localhost:3000")
-    return tidy
+def _listed(tidy: Callable[[str], str]) -> BeforeValidator:
+    """A list, or a string with commas between its items."""
+
+    def read(value: Any) -> Any:
+        items = value.split(",") if isinstance(value, str) else value
+        if not isinstance(items, list | tuple):
+            return value
+        return [tidy(item) for each in items if (item := str(each).strip())]
+
+    return BeforeValidator(read)
 
 
-def _peers(value: Any) -> Any:
-    urls = value.split(",") if isinstance(value, str) else value
-    if not isinstance(urls, list | tuple):
-        return value
-    tidy = [url for each in urls if (url := str(each).strip().rstrip("/"))]
-    for url in tidy:
-        try:
-            is_bare = HttpUrl(url).path == "/" and re.fullmatch(r"https?://[^\s?#@]+", url)
-        except ValidationError:
-            is_bare = False
-        if not is_bare:
-            raise ValueError(f"{url!r} is not a replica's URL, such as http://10.0.0.5:8000")
-    return tidy
+def _origin(text: str) -> str:
+    origin = text.rstrip("/").lower()
+    if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/\s]+", origin):
+        raise ValueError(f"{origin!r} is not an origin, such as http://localhost:3000")
+    return origin
 
 
-def _hosts(value: Any) -> Any:
-    hosts = value.split(",") if isinstance(value, str) else value
-    if not isinstance(hosts, list | tuple):
-        return value
-    tidy = [str(host).strip().lower() for host in hosts]
-    for host in tidy:
-        if not re.fullmatch(r"((\*\.)?[a-z0-9_-][a-z0-9_.-]*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?", host):
-            raise ValueError(f"{host!r} is not a host, such as img.example.com or 10.0.0.5:8080")
-    return tidy
+def _peer(text: str) -> str:
+    url = text.rstrip("/")
+    with suppress(ValidationError):
+        if HttpUrl(url).path == "/" and re.fullmatch(r"https?://[^\s?#@]+", url):
+            return url
+    raise ValueError(f"{url!r} is not a replica's URL, such as http://10.0.0.5:8000")
+
+
+def _host(text: str) -> str:
+    host = text.lower()
+    if not re.fullmatch(r"((\*\.)?[a-z0-9_-][a-z0-9_.-]*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?", host):
+        raise ValueError(f"{host!r} is not a host, such as img.example.com or 10.0.0.5:8080")
+    return host
 
 
 class Settings(BaseSettings):
@@ -123,16 +125,16 @@ class Settings(BaseSettings):
     """One prefix cache for all keys, which lets each find out the others' prompts."""
     allow_keyless: bool = False
     """Serve other machines, and any host name, without a key."""
-    allowed_origins: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_origins)] = ()
+    allowed_origins: Annotated[tuple[str, ...], NoDecode, _listed(_origin)] = ()
     """The web pages that may call the server, with commas between: http://localhost:3000, or *."""
     served_model_name: str | None = None
     """The model's name in replies, if not MODEL."""
     quantize: Quantize = "auto"
-    """auto is int8 on a CPU; int4 is smaller and less exact; none keeps the stored precision."""
+    """auto is int8 with the native CPU kernels; int4 is less exact; none keeps what is stored."""
     dtype: Dtype = "auto"
-    """The precision of unquantized weights and of their KV."""
+    """The precision of unquantized weights and of their KV; on a CPU, with --quantize none."""
     device: Device = "auto"
-    """Where the model runs."""
+    """Where the model runs: auto takes a GPU if there is one, and cuda means AMD's too."""
     tensor_parallel: int = Field(1, ge=1, le=64)
     """Split the model over this many GPUs, or processes on a CPU."""
     threads: PositiveInt | None = None
@@ -140,13 +142,13 @@ class Settings(BaseSettings):
     context_length: PositiveInt | None = None
     """The most tokens in a prompt and its reply; by default the model's, if KV memory holds it."""
     kv_memory: Annotated[ByteSize, Field(gt=0)] | None = None
-    """The most memory for KV, such as 4GiB; it is touched only when used."""
+    """The most memory for KV, such as 4GiB, for each rank; a CPU touches it only when used."""
     kv_disk: ByteSize = Field(ByteSize(0), ge=0)
     """Keep up to this much of the prefix cache on disk, such as 10GiB, to outlive a restart."""
     cache_dir: Folder = Field(default_factory=lambda: user_cache_path("tercet"))
     """Where quantized weights and the disk's prefix cache go; by default in ~/.cache."""
     speculate: bool = True
-    """Guess tokens that repeat the context, and check several in one step."""
+    """Guess tokens that repeat the context, and check several in one step; on a CPU alone."""
     format: str | None = None
     """The tool-call syntax, if not the one detected."""
     chat_template: Path | None = None
@@ -155,7 +157,7 @@ class Settings(BaseSettings):
     """Map a DeepSeek model's near misses for a shell tool's name and keys to the declared ones."""
     image_size: int | None = Field(None, gt=0, le=4096)
     """Scale each image's longer side to this many pixels, if not the model's; less is quicker."""
-    image_hosts: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_hosts)] = ()
+    image_hosts: Annotated[tuple[str, ...], NoDecode, _listed(_host)] = ()
     """The hosts that images may be fetched from, with commas between: *.example.com,store:9000."""
     defaults: Annotated[OperatorDefaults, NoDecode, BeforeValidator(_from_json)] = (
         OperatorDefaults()
@@ -173,9 +175,9 @@ class Settings(BaseSettings):
     """Seconds of silence from the upstream after which a request fails."""
     role: Literal["both", "prefill", "decode"] = "both"
     """Behind a disaggregating router: compute prompts for other replicas, or take theirs."""
-    peers: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_peers)] = ()
+    peers: Annotated[tuple[str, ...], NoDecode, _listed(_peer)] = ()
     """For --role decode: the prefill replicas' URLs, with commas between."""
-    peer_secret: Annotated[str, Field(min_length=16)] | None = Field(None, repr=False)
+    peer_secret: Secret | None = Field(None, repr=False)
     """What the replicas that exchange KV sign with; at least 16 characters."""
     kv_hold: PositiveFloat = 60.0
     """For --role prefill: seconds for which a prompt's KV waits for its decode replica."""

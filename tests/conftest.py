@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,9 @@ settings.load_profile("tercet")
 # Only `make gpu-check` uses a GPU. torch and Triton read these once, as they are imported.
 if not os.environ.get("TERCET_TEST_GPU"):
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+
+# A shell's background job ignores Ctrl-C, and so would every child that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # torch's threads would spin while another test has their core.
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -202,7 +202,7 @@ def _tune_each_connection() -> None:
         except* OSError:
             pass
         except* Exception as failure:
-            logger.warning("A connection was dropped: %r", failure.exceptions[0])
+            logger.warning("A connection was dropped", exc_info=failure.exceptions[0])
 
     TCPServer.run = patched  # type: ignore[method-assign]
 

@@ -22,7 +22,7 @@ _OLDEST_FIRST_EVERY = 4
 
 class StepBudget:
     def __init__(self, max_tokens: int) -> None:
-        self._max_tokens = max_tokens
+        self.max_tokens = max_tokens
         self._seconds_per_token = STEP_SECONDS / (2 * MIN_CHUNK)
         self._contested_steps = 0
         self._turns = itertools.count(1)
@@ -31,7 +31,7 @@ class StepBudget:
     @property
     def tokens(self) -> int:
         in_time = int(STEP_SECONDS / self._seconds_per_token)
-        return min(max(in_time, MIN_CHUNK), self._max_tokens)
+        return min(max(in_time, MIN_CHUNK), self.max_tokens)
 
     def observe(self, tokens: int, seconds: float) -> None:
         # A small step's time is mostly overhead, and says little about a large one's.
@@ -44,8 +44,8 @@ class StepBudget:
         if any(_is_live_prompt(*entry) for entry in gaps):
             # So background work delays a first token by no more than the step that was running.
             gaps = [entry for entry in gaps if entry[0].rank(now) < Priority.BACKGROUND]
-        shares = [(sequence, gap) for sequence, gap in gaps if gap == 1][: self._max_tokens]
-        room = self._max_tokens - len(shares)
+        shares = [(sequence, gap) for sequence, gap in gaps if gap == 1][: self.max_tokens]
+        room = self.max_tokens - len(shares)
         left = min(max(self.tokens - len(shares), MIN_CHUNK), room)
         answers_newcomer = False
         for sequence, gap in self._in_turn([entry for entry in gaps if entry[1] > 1], now):

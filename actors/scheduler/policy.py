@@ -122,7 +122,10 @@ class Scheduler:
         for sequence, advance, output in self._batch.land(result):
             chunk = sequence.confirm(advance, output, self._stop_tokens)
             if output.error is not None and not sequence.done and not sequence.job.aborted:
-                logger.error("%s failed in the worker: %s", sequence.job.id, output.error)
+                # Past the exception's name, it may quote the grammar or the reply.
+                shown = logger.isEnabledFor(logging.DEBUG)
+                cause = output.error if shown else output.error.partition(":")[0]
+                logger.error("%s failed in the worker: %s", sequence.job.id, cause)
                 sequence.job.abort(InternalError())
             elif chunk is not None:
                 chunks.setdefault(sequence.job, []).append(chunk)
@@ -132,6 +135,7 @@ class Scheduler:
     def gain_worker(self, worker: WorkerReady) -> None:
         self._epoch = worker.epoch
         self._cache.reset(worker.ready)
+        self._batch.budget.max_tokens = worker.ready.max_step_tokens  # it may have less memory
 
     def lose_worker(self, *, blame: bool) -> None:
         self._epoch = None

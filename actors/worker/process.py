@@ -6,13 +6,12 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 
 import msgspec
 import trio
 
-import model
 from actors.worker.actor import LinkBroken
+from model.children import own_path_first
 from model.protocol import HEADER, Control, FromWorker, ToWorker, pack
 
 _EXIT_SECONDS = 1.0
@@ -89,12 +88,10 @@ async def open_process() -> AsyncIterator[ProcessLink]:
 
 
 async def _spawn(descriptors: tuple[int, ...]) -> trio.Process:
-    # -P and the path see to it that `model` is ours, whatever the working directory holds.
-    path = [str(Path(model.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     return await trio.lowlevel.open_process(
         [sys.executable, "-P", "-m", "model.compute", *map(str, descriptors)],
         stdin=subprocess.DEVNULL,
         pass_fds=descriptors,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))},
+        env=os.environ | own_path_first(),
         process_group=0,  # Ctrl-C is for the server, which may still have streams to end
     )

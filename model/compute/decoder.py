@@ -14,8 +14,6 @@ from model.compute.parallel.rank import Rank
 from model.compute.rope import Rotary
 from model.compute.weights import Weights
 
-EMBEDDING = "model.embed_tokens"
-
 
 class Decoder(Generic[L, S]):
     """A `Network`."""

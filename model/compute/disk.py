@@ -30,6 +30,7 @@ class DiskTier:
     def __init__(self, folder: Path, max_bytes: int, block_bytes: int, fingerprint: str) -> None:
         self._folder = folder
         self._max_bytes = max_bytes
+        self._block_bytes = block_bytes
         self._file_bytes = block_bytes + _CRC_BYTES
         self._prefix = fingerprint[:16] + "-"
         self._writer = ThreadPoolExecutor(1, "disk")
@@ -51,7 +52,7 @@ class DiskTier:
         used, most = self._bytes / 2**30, self._max_bytes / 2**30
         return (f"The prefix cache is kept in {self._folder}: {used:.2f} of {most:.2f} GiB used.",)
 
-    def save(self, key: bytes, block: memoryview) -> None:
+    def save(self, key: bytes, data: bytes) -> None:
         if len(self._unwritten) * self._file_bytes > _MAX_UNWRITTEN_BYTES:
             self._forgotten.put(key)
             return
@@ -59,20 +60,19 @@ class DiskTier:
         self._shrink_to(self._max_bytes - self._file_bytes)
         self._sizes[self._name(key)] = self._file_bytes
         self._bytes += self._file_bytes
-        self._unwritten[key] = data = bytes(block)
+        self._unwritten[key] = data
         self._writer.submit(self._write, key, data)
 
-    def load(self, key: bytes, block: memoryview) -> bool:
+    def load(self, key: bytes) -> bytes | None:
         if (data := self._unwritten.get(key)) is not None:
-            block[:] = data
-            return True
+            return data
         with suppress(OSError), (self._folder / self._name(key)).open("rb") as file:
-            if file.readinto(block) == len(block) and file.read() == _crc(key, block):
-                return True
-        block[:] = bytes(len(block))  # attention reads whole blocks, so no NaN may stay behind
+            data = file.read(self._block_bytes)
+            if len(data) == self._block_bytes and file.read() == _crc(key, data):
+                return data
         self._remove(self._name(key))
         self._forgotten.put(key)
-        return False
+        return None
 
     def touch(self, keys: Iterable[bytes]) -> None:
         names = [name for key in keys if (name := self._name(key)) in self._sizes]
@@ -139,7 +139,7 @@ def open_disk_tier(launch: Launch, block_bytes: int, fingerprint: str) -> DiskTi
         raise StartupError(f"{problem}; choose another --cache-dir.") from None
 
 
-def _crc(key: bytes, data: bytes | memoryview) -> bytes:
+def _crc(key: bytes, data: bytes) -> bytes:
     return zlib.crc32(data, zlib.crc32(key)).to_bytes(_CRC_BYTES, "little")
 
 

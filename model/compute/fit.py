@@ -15,7 +15,7 @@ from model.compute.memory import memory_for_kv
 from model.compute.shards import Entry
 from model.division import check_division
 from model.errors import StartupError
-from model.families import Kind, admit
+from model.families import Kind, admit, check_disk_tier
 from model.fit import Answer, Question
 from model.folder import read_json
 from model.protocol import Device, Launch, Quantize
@@ -60,6 +60,7 @@ def answer(question: Question) -> Answer:
     try:
         config = read_json(Path(launch.folder) / "config.json")
         check_division(config, launch.tensor_parallel)
+        check_disk_tier(config, launch.kv_disk)
         if admit(config) is Kind.HOSTED:
             from model.compute.hosted.skeleton import build_skeleton
 

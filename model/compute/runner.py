@@ -5,21 +5,19 @@ alone, and it stays failed until it is released. A fault of the network itself i
 """
 
 import time
-from array import array
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from model.compute.chunks import Chunk, pack_batch
 from model.compute.disk import DiskTier
 from model.compute.executor import Executor, HostExecutor
 from model.compute.gallery import Gallery
 from model.compute.kv import Kv, LocalKv
-from model.compute.network import Batch, Network, never
+from model.compute.network import Network, never
 from model.compute.sampler import Drawn
 from model.compute.sequence import LiveSequence, StartGuide
 from model.compute.speculation import worth_trying
@@ -37,50 +35,11 @@ from model.protocol import (
     ReadKv,
     Result,
     SaveBlock,
-    Score,
     TouchBlocks,
     WriteKv,
 )
 
 _GRAMMAR_WAIT = 0.02  # seconds, in a step that has nothing else to do
-
-
-@dataclass(slots=True)
-class _Chunk:
-    """An `Advance` that is being computed, and what it has given so far."""
-
-    sequence: LiveSequence
-    start: int
-    end: int
-    scored: range  # positions
-    sample: bool
-    lookahead: int
-    guesses: list[int] = field(default_factory=list)  # for the positions from `end` on
-    tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)
-
-    def wanted_positions(self) -> list[int]:
-        sampled = range(self.end - 1, self.end + len(self.guesses)) if self.sample else ()
-        return [*self.scored, *sampled]
-
-    def take(self, position: int, logits: Tensor | Drawn, patience: float) -> None:
-        if position in self.scored:
-            self.prompt_scores.append(self.sequence.score_prompt(position, logits))
-        elif not self._guessed_right(position):
-            return
-        elif self.sequence.can_sample(patience):
-            token, score = self.sequence.sample(logits)
-            self.tokens.append(token)
-            if score is not None:
-                self.scores.append(score)
-        else:
-            assert isinstance(logits, Tensor)
-            self.sequence.unsampled = logits.clone()
-
-    def _guessed_right(self, position: int) -> bool:
-        count = position + 1 - self.end
-        return self.tokens == self.guesses[:count]
 
 
 class Runner:
@@ -139,11 +98,11 @@ class Runner:
             case CopyState(source, target), _:
                 self._kv.copy(Place(source, is_state=True), Place(target, is_state=True))
             case SaveBlock(block, key), DiskTier() as disk:
-                disk.save(key, memoryview(self._kv.read([Place(block)])))
+                disk.save(key, self._kv.read([Place(block)]))
             case LoadBlock(block, key), DiskTier() as disk:
-                if not disk.load(key, data := memoryview(bytearray(self._kv.block_bytes))):
+                if (data := disk.load(key)) is None:
                     return block
-                self._kv.write([Place(block)], data.tobytes())
+                self._kv.write([Place(block)], data)
             case TouchBlocks(keys), DiskTier() as disk:
                 disk.touch(keys)
             case DropSaved(), DiskTier() as disk:
@@ -162,7 +121,7 @@ class Runner:
         self._sequences.pop(number, None)
         self._errors.setdefault(number, f"{type(error).__name__}: {error}")
 
-    def _shed(self, chunks: dict[int, _Chunk], error: Exception) -> None:
+    def _shed(self, chunks: dict[int, Chunk], error: Exception) -> None:
         """Memory ran out. The largest chunk fails, so that the step can't recur; the rest retry."""
         for chunk in chunks.values():
             chunk.sequence.lost = True
@@ -179,7 +138,7 @@ class Runner:
         else:
             self._sequences[admit.sequence] = sequence
 
-    def _prepare(self, advance: Advance, lost_blocks: set[int]) -> _Chunk | None:
+    def _prepare(self, advance: Advance, lost_blocks: set[int]) -> Chunk | None:
         sequence = self._sequences.get(advance.sequence)
         if sequence is None:
             self._fail(advance.sequence, LookupError("the sequence was never admitted"))
@@ -200,8 +159,8 @@ class Runner:
             return None
         scored = sequence.scored_positions(start, reach)
         if reach < end:
-            return _Chunk(sequence, start, reach, scored, False, 0) if reach > start else None
-        return _Chunk(sequence, start, end, scored, advance.sample, advance.lookahead)
+            return Chunk(sequence, start, reach, scored, False, 0) if reach > start else None
+        return Chunk(sequence, start, end, scored, advance.sample, advance.lookahead)
 
     def _fault(self, advance: Advance, sequence: LiveSequence) -> str | None:
         """The kernels trust their indices, so a wrong one must stop here."""
@@ -219,20 +178,20 @@ class Runner:
             return "sampling needs the sequence's last token"
         return None
 
-    def _guess(self, chunks: list[_Chunk]) -> None:
+    def _guess(self, chunks: list[Chunk]) -> None:
         offers = [chunk.sequence.guesses(chunk.lookahead) for chunk in chunks]
         rows = sum(chunk.end - chunk.start for chunk in chunks)
         for chunk, tokens in zip(chunks, worth_trying(offers, rows), strict=True):
             chunk.guesses = list(takewhile(lambda token: token not in self._stop_tokens, tokens))
 
-    def _compute(self, chunks: dict[int, _Chunk], is_abandoned: Callable[[], bool]) -> bool:
+    def _compute(self, chunks: dict[int, Chunk], is_abandoned: Callable[[], bool]) -> bool:
         # State can't take a position twice, so logits that wait for a grammar were kept.
         kept = {n: row for n, c in chunks.items() if (row := c.sequence.unsampled) is not None}
         fresh = {number: chunk for number, chunk in chunks.items() if number not in kept}
         if fresh:
             if self._num_states and all(c.end - c.start == 1 for c in fresh.values()):
                 is_abandoned = never  # the step is short, and the state is worth a snapshot
-            batch = _batch(list(fresh.values()), with_states=self._num_states > 0)
+            batch = pack_batch(list(fresh.values()), with_states=self._num_states > 0)
             if (hidden := self._executor.forward(batch, is_abandoned)) is None:
                 return False
             rows = [(n, position) for n, c in fresh.items() for position in c.wanted_positions()]
@@ -247,7 +206,7 @@ class Runner:
         return True
 
     def _take(
-        self, number: int, chunk: _Chunk, position: int, logits: Tensor | Drawn, patience: float
+        self, number: int, chunk: Chunk, position: int, logits: Tensor | Drawn, patience: float
     ) -> None:
         if number not in self._errors:
             try:
@@ -255,7 +214,7 @@ class Runner:
             except Exception as error:
                 self._fail(number, error)
 
-    def _output(self, advance: Advance, chunk: _Chunk | None) -> Output:
+    def _output(self, advance: Advance, chunk: Chunk | None) -> Output:
         error = self._errors.get(advance.sequence)
         if chunk is None or error is not None:
             lost = error is None and self._sequences[advance.sequence].lost
@@ -263,33 +222,3 @@ class Runner:
         computed = chunk.end + max(0, len(chunk.tokens) - 1)
         given = (chunk.tokens, chunk.scores, chunk.prompt_scores)
         return Output(advance.sequence, computed, *given, proposed=len(chunk.guesses))
-
-
-def _batch(chunks: list[_Chunk], with_states: bool) -> Batch:
-    tokens, positions, wanted, query_starts = array("i"), array("i"), array("i"), array("i", [0])
-    most_blocks = max(len(chunk.sequence.block_table) for chunk in chunks)
-    block_tables = np.zeros((len(chunks), most_blocks), np.int32)
-    embedded: list[tuple[int, Tensor]] = []
-    for row, chunk in enumerate(chunks):
-        offset = len(tokens) - chunk.start
-        for position, rows in chunk.sequence.album.embedded(chunk.start, chunk.end):
-            embedded.append((offset + position, rows))
-        wanted.extend([offset + position for position in chunk.wanted_positions()])
-        tokens.extend(chunk.sequence.tokens[chunk.start : chunk.end])
-        tokens.extend(chunk.guesses)
-        positions.extend(range(chunk.start, chunk.end + len(chunk.guesses)))
-        query_starts.append(len(tokens))
-        block_tables[row, : len(chunk.sequence.block_table)] = chunk.sequence.block_table
-    return Batch(
-        tokens=_tensor(tokens),
-        positions=_tensor(positions),
-        query_starts=_tensor(query_starts),
-        block_tables=torch.from_numpy(block_tables),
-        wanted=_tensor(wanted),
-        states=_tensor(array("i", [c.sequence.state for c in chunks])) if with_states else None,
-        embedded=tuple(embedded),
-    )
-
-
-def _tensor(values: "array[int]") -> Tensor:
-    return torch.from_numpy(np.array(values, np.int32))

@@ -21,7 +21,8 @@ from model.compute.pipes import Outbox, receive
 from model.compute.runner import Runner
 from model.compute.speculation import MAX_GUESSES
 from model.errors import StartupError
-from model.folder import weights_hash, weights_identity
+from model.families import check_disk_tier
+from model.folder import read_json, weights_hash, weights_identity
 from model.protocol import Launch, Plan, Ready, Refused
 
 
@@ -46,6 +47,7 @@ def serve(inbox: BinaryIO, outbox: Outbox, controls: Controls) -> None:
 
 def start(launch: Launch) -> tuple[Runner, Ready]:
     folder = Path(launch.folder)
+    check_disk_tier(read_json(folder / "config.json"), launch.kv_disk)
     spare = spare_memory(launch)
     network, executor, kv = _load(launch)
     pool = size_kv_pool(network, spare, executor.kv_memory(launch.kv_memory), launch.context_length)
@@ -54,8 +56,6 @@ def start(launch: Launch) -> tuple[Runner, Ready]:
     numerics = (network.numerics + (f" on {ranks} ranks" if ranks > 1 else "")).encode()
     fingerprint = hashlib.sha256(weights_identity(folder) + numerics)
     kv_format = hashlib.sha256(weights_identity(folder, any_copy=True) + numerics)
-    if launch.kv_disk and pool.num_states:
-        raise StartupError("--kv-disk can't keep this model's state: leave the setting out.")
     disk = open_disk_tier(launch, kv.block_bytes, fingerprint.hexdigest())
     runner = Runner(
         network,

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from actors.batches.limits import BatchLimits
-from model.errors import StartupError
+from model.errors import StartupError, first_cause
 from ops.batch.ledger import Ledger, open_ledger
 from ops.batch.sender import Sender, ServerAway
 from ops.batch.source import digest, read_entries
@@ -69,9 +69,9 @@ def batch(
             except* KeyboardInterrupt:
                 status = _INTERRUPTED
             except* ServerAway as outage:
-                print(_first_of(outage), file=sys.stderr)
+                print(first_cause(outage), file=sys.stderr)
             except* (StartupError, OSError) as failure:
-                raise _first_of(failure) from None
+                raise first_cause(failure) from None
             ledger.tidy(requests)
         summary = summarize(requests, ledger.results)
         summary_path.write_bytes(msgspec.json.format(msgspec.json.encode(asdict(summary))) + b"\n")
@@ -113,9 +113,3 @@ async def _send(
         **server.httpx_options,
     ) as http:
         await Sender(http, max_tokens).run(entries, concurrency, record)
-
-
-def _first_of(failure: BaseException) -> BaseException:
-    while isinstance(failure, BaseExceptionGroup):
-        failure = failure.exceptions[0]
-    return failure

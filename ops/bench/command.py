@@ -10,6 +10,7 @@ import trio
 from cyclopts import Parameter, validators
 from rich.console import Console
 
+from model.errors import first_cause
 from ops.bench.chart import chart as draw_chart
 from ops.bench.client import BenchError, Server
 from ops.bench.report import Comparison, Run, Subject, compare, table
@@ -71,10 +72,7 @@ def bench(
     try:
         trio.run(run)
     except* BenchError as errors:
-        failure: BaseException = errors
-        while isinstance(failure, BaseExceptionGroup):
-            failure = failure.exceptions[0]
-        raise SystemExit(f"tercet bench: {failure}") from None
+        raise SystemExit(f"tercet bench: {first_cause(errors)}") from None
     except* KeyboardInterrupt:
         raise SystemExit(130) from None
     finally:

@@ -129,7 +129,7 @@ async def test_a_requests_images_are_bounded_together():
     assert {str(request.url) for request in web.asked} == set(urls[-MAX_IMAGES:])
 
 
-@pytest.mark.parametrize("hosts", ["*", "https://pictures.invalid", "pictures.invalid/a", "a,,b"])
+@pytest.mark.parametrize("hosts", ["*", "https://pictures.invalid", "pictures.invalid/a", "a,b c"])
 def test_the_setting_takes_only_hosts(hosts):
     with pytest.raises(StartupError, match=r"--image-hosts.* is not a host"):
         load_settings(image_hosts=hosts)

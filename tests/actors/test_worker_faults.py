@@ -2,10 +2,18 @@
 
 from contextlib import asynccontextmanager
 
+import msgspec
 import pytest
 import trio
 
-from tests.support.harness import completion, run, scripted_pipeline, socketless_client, text_of
+from tests.support.harness import (
+    completion,
+    eventually,
+    run,
+    scripted_pipeline,
+    socketless_client,
+    text_of,
+)
 from tests.support.http import frames
 from tests.support.scripted import ScriptedWorker
 from wire.errors import InternalError
@@ -91,3 +99,13 @@ async def test_a_stream_sees_only_keep_alives_while_the_worker_is_replaced(text,
     parts = reply.text.split(": keep-alive\n\n")
     said = ["".join(chunk["choices"][0]["text"] for chunk in frames(part)) for part in parts]
     assert (said, health) == ([REPLY[:10], "", "", REPLY[10:]], [503])
+
+
+async def test_steps_keep_to_what_the_new_worker_can_take(text, clock):
+    worker = ScriptedWorker(text, max_step_tokens=256)
+    async with scripted_pipeline(worker) as pipeline:
+        worker.ready = msgspec.structs.replace(worker.ready, max_step_tokens=40)
+        pipeline.engine.worker.restart()
+        await eventually(lambda: worker.starts == 2)
+        await run(pipeline, completion("x" * 300))
+    assert max(advance.count for plan in worker.plans for advance in plan.advance) == 40

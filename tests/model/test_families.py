@@ -3,7 +3,7 @@ import json
 import pytest
 
 from model.errors import StartupError
-from model.families import Kind, admit
+from model.families import Kind, admit, check_disk_tier
 from model.text.text_model import TextModel
 from tests.support.shared import third_party
 from tests.support.tiny_text import write_text_side
@@ -87,3 +87,11 @@ def test_a_familys_tool_format_needs_no_flag(tmp_path, model_type, template, for
     assert admit(json.loads((tmp_path / "config.json").read_text())) is Kind.HOSTED
     text = TextModel.load(tmp_path)
     assert (text.syntax.name, text.warnings) == (format, ())
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_moe"])
+def test_the_disk_tier_is_refused_for_state_from_the_config_alone(model_type):
+    check_disk_tier({"model_type": model_type}, 0)
+    check_disk_tier({"model_type": "qwen3_moe"}, 2**30)
+    with pytest.raises(StartupError, match="--kv-disk can't keep"):
+        check_disk_tier({"model_type": model_type}, 2**30)

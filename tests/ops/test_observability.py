@@ -82,10 +82,9 @@ def test_a_request_line_as_json_has_its_fields(caplog):
     assert expected.items() <= entry.items()
 
 
-@pytest.mark.parametrize(
-    "formatter", [PlainFormatter(discreet=False), JsonFormatter(discreet=False)]
-)
-def test_no_text_can_forge_a_record_or_drive_the_terminal(formatter):
+@pytest.mark.parametrize("formatter", [PlainFormatter(), JsonFormatter()])
+def test_no_text_can_forge_a_record_or_drive_the_terminal(formatter, caplog):
+    caplog.set_level(logging.DEBUG, "tercet")
     try:
         raise ValueError("x\n2030-01-01 INFO forged\x1b[2J")
     except ValueError:

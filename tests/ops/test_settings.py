@@ -79,3 +79,23 @@ def test_a_wrong_value_is_named_with_its_origin(
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     assert [name for name in Settings.model_fields if f"| `{name}` |" not in manual] == []
+
+
+def test_keys_and_lists_read_as_people_write_them():
+    keys = {
+        "api_key": "secret\r\n",
+        "api_keys": '{"ann": " hers\\n"}',
+        "peer_secret": "s" * 16 + "\n",
+    }
+    lists = {
+        "allowed_origins": "http://a.test/, ",
+        "image_hosts": "A.test,",
+        "peers": "http://a:1,",
+    }
+    read = load_settings(**keys, **lists)
+    assert (read.api_key, read.api_keys, read.peer_secret) == ("secret", {"ann": "hers"}, "s" * 16)
+    assert read.allowed_origins + read.image_hosts + read.peers == (
+        "http://a.test",
+        "a.test",
+        "http://a:1",
+    )

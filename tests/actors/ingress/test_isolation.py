@@ -33,7 +33,8 @@ async def assert_fails_alone(server, caplog, path, stream, mend):
     assert reply.headers["x-request-id"] in record.getMessage()
     for formatter in (PlainFormatter(), JsonFormatter()):
         assert "in broken" in formatter.format(record) and SECRET not in formatter.format(record)
-    assert SECRET in PlainFormatter(discreet=False).format(record)
+    with caplog.at_level(logging.DEBUG, "tercet"):
+        assert SECRET in PlainFormatter().format(record)
     assert 'ended_total{status="500"} 1' in (await server.client.get("/metrics")).text
     assert (await server.client.post(path, json=BODIES[path])).status_code == 200
 

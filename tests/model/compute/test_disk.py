@@ -20,13 +20,12 @@ def tier(folder, blocks=4, fingerprint=OURS):
 
 def fill(disk, *numbers):
     for number in numbers:
-        disk.save(key(number), memoryview(bytes([number]) * BLOCK))
+        disk.save(key(number), bytes([number]) * BLOCK)
     return disk
 
 
 def read(disk, number):
-    block = bytearray(b"?" * BLOCK)
-    return bytes(block) if disk.load(key(number), memoryview(block)) else None
+    return disk.load(key(number))
 
 
 def test_blocks_outlive_the_process_and_are_private(tmp_path):

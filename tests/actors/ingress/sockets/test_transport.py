@@ -218,8 +218,7 @@ async def test_a_hang_up_amid_many_messages_leaves_no_task(text, tmp_path, clock
 
 
 async def test_a_message_that_is_too_large_is_skipped(text, tmp_path, clock, monkeypatch):
-    assert limits.MAX_MESSAGE_BYTES == socket_stream.MAX_MESSAGE_BYTES
-    monkeypatch.setattr(socket_stream, "MAX_MESSAGE_BYTES", 1000)
+    monkeypatch.setattr(socket_stream, "MAX_BODY_BYTES", 1000)
     spelt = json.dumps(HELLO)
     async with socket_host(ScriptedWorker(text), tmp_path) as host:  # noqa: SIM117
         async with host.connect(MULTIPLEX) as client:
