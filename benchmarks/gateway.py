@@ -96,6 +96,7 @@ async def measure(gateway: Running, upstream: int) -> None:
             f"time, {paced_cpu / paced:.0%} of a core\n"
             f"    unpaced: {8 * FLOOD / flood_cpu:,.0f} chunks a second of CPU"
         )
+    print(f"  after that load {gateway.megabytes():.0f} MB")
     long = replace(directly, prompt=LONG_PROMPT)
     direct, through = await long.first_token(), await replace(long, port=gateway.port).first_token()
     print(
@@ -119,7 +120,7 @@ def main() -> None:
                 seconds, idle = gateway.seconds_to_start, gateway.megabytes()
                 print(f"{mode}: ready in {seconds:.2f} s, with {idle:.0f} MB")
                 trio.run(measure, gateway, upstream)
-                print(f"  afterwards {gateway.megabytes():.0f} MB")
+                print(f"  after those prompts {gateway.megabytes():.0f} MB")
     finally:
         child.kill()
 

@@ -185,7 +185,7 @@ def test_the_sdks_session_runs_lanes_and_survives_a_failure(server):
         quick.send(create | {"input": "Hi"})
         first = quick.get_final_response()
         assert first.output_text == "Hello."
-        assert len(server.jobs) == 1
+        until(lambda: len(server.jobs) == 1)  # its last frame goes out before its scope closes
 
         server.worker.fails = lambda admit: True
         assert slow.get_final_response().status == "failed"
