@@ -47,8 +47,8 @@ def serve(inbox: BinaryIO, outbox: Outbox, controls: Controls) -> None:
 
 def start(launch: Launch) -> tuple[Runner, Ready]:
     folder = Path(launch.folder)
-    check_disk_tier(read_json(folder / "config.json"), launch.kv_disk)
     spare = spare_memory(launch)
+    check_disk_tier(read_json(folder / "config.json"), launch.kv_disk)
     network, executor, kv = _load(launch)
     pool = size_kv_pool(network, spare, executor.kv_memory(launch.kv_memory), launch.context_length)
     guides = Guides(folder, network.vocab_size, launch.stop_tokens)

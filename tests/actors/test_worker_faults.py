@@ -104,6 +104,7 @@ async def test_a_stream_sees_only_keep_alives_while_the_worker_is_replaced(text,
 async def test_steps_keep_to_what_the_new_worker_can_take(text, clock):
     worker = ScriptedWorker(text, max_step_tokens=256)
     async with scripted_pipeline(worker) as pipeline:
+        await run(pipeline, completion("Hi"))
         worker.ready = msgspec.structs.replace(worker.ready, max_step_tokens=40)
         pipeline.engine.worker.restart()
         await eventually(lambda: worker.starts == 2)
