@@ -29,7 +29,6 @@ from wire.handover import Question, Read, Release, Secret, Ticket, WhoAreYou
 from wire.openapi import Operation
 from wire.request import Json
 
-_RESPONSES = responses.ENDPOINTS[0].path
 _BATCHES = ("/v1/batches", "/v1/messages/batches")
 # With no output, a thinking budget needn't be below max_tokens.
 _PROMPT_ONLY: Json = {"max_tokens": 0, "store": False} | dict.fromkeys(
@@ -71,7 +70,7 @@ class PrefillRole(Role):
         engine, request = self._engine, current_request()
         body = await read_body(lambda body: body)
         if not handover.asks_to_hold(body):
-            if path == _RESPONSES and body.get("background") is True:
+            if path == responses.CREATE.path and body.get("background") is True:
                 raise Unsupported(f"background: {_ELSEWHERE}", param="background")
             return await handler()
         exchange = await self._decode(path, body | _PROMPT_ONLY)
@@ -90,7 +89,7 @@ class PrefillRole(Role):
 
     async def _decode(self, path: str, body: Json) -> Exchange:
         served, owner = self._engine.served, current_request().caller.owner
-        if path == _RESPONSES:
+        if path == responses.CREATE.path:
             return (await self._storage.turns.begin(body, owner, served)).exchange
         decode = LEGS[path].decode
         return await trio.to_thread.run_sync(decode, body, served, abandon_on_cancel=True)

@@ -10,15 +10,13 @@ from actors.ingress.app import Route
 from actors.ingress.routes import Routes
 from actors.pipeline import Pipeline
 from wire import chat, completions, messages, responses
-from wire.dialect import Generation
 
 Handler = Callable[[], Awaitable[Response]]
 
-# The routes that a router sends to both roles in turn: each dialect's first.
+# The routes that a router sends to both roles in turn.
 LEGS = {
     endpoint.path: endpoint
-    for dialect in (chat, completions, responses, messages)
-    if isinstance(endpoint := dialect.ENDPOINTS[0], Generation)
+    for endpoint in (chat.CREATE, completions.CREATE, responses.CREATE, messages.CREATE)
 }
 
 

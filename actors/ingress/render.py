@@ -30,9 +30,9 @@ class RenderRoutes:
 
     def table(self) -> Iterator[Route]:
         for endpoint, handler in (
-            (chat.ENDPOINTS[0], self.chat),
-            (completions.ENDPOINTS[0], self.completion),
-            (responses.ENDPOINTS[0], self.response),
+            (chat.CREATE, self.chat),
+            (completions.CREATE, self.completion),
+            (responses.CREATE, self.response),
         ):
             path = f"{endpoint.path}/render"
             yield Operation("POST", path, "The prompt's token ids", endpoint.body), handler

@@ -87,7 +87,7 @@ def conversation(*messages, **settings):
 
 
 def decode_chat(body):
-    return chat.ENDPOINTS[0].decode({"model": "tiny"} | body, SERVED).request
+    return chat.CREATE.decode({"model": "tiny"} | body, SERVED).request
 
 
 def template_source(name):

@@ -7,10 +7,9 @@ from pydantic import TypeAdapter
 
 from wire import events as ev
 from wire.dialect import ServedModel
-from wire.responses import ENDPOINTS
+from wire.responses import CREATE
 from wire.sse import DONE
 
-CREATE, COUNT, COMPACT = ENDPOINTS
 SERVED = ServedModel("served", context_length=8192, fingerprint="fp", created=1)
 USAGE = ev.Usage(prompt_tokens=30, cached_tokens=20, completion_tokens=7, reasoning_tokens=3)
 

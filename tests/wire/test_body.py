@@ -51,7 +51,7 @@ def spoilt(node):
 
 @pytest.mark.parametrize(("dialect", "body"), DIALECTS, ids=["chat", "completions", "messages"])
 def test_junk_anywhere_is_served_or_named(dialect, body):
-    decode, refused = dialect.ENDPOINTS[0].decode, 0
+    decode, refused = dialect.CREATE.decode, 0
     decode(body, SERVED)
     for bad in spoilt(body):
         try:

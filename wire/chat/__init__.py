@@ -4,6 +4,5 @@ from wire.chat.body import ChatBody
 from wire.chat.decode import decode
 from wire.dialect import Endpoint, Generation
 
-ENDPOINTS: tuple[Endpoint, ...] = (
-    Generation("/v1/chat/completions", "Create a chat completion", ChatBody, decode),
-)
+CREATE = Generation("/v1/chat/completions", "Create a chat completion", ChatBody, decode)
+ENDPOINTS: tuple[Endpoint, ...] = (CREATE,)

@@ -4,6 +4,5 @@ from wire.completions.body import CompletionBody
 from wire.completions.decode import decode
 from wire.dialect import Endpoint, Generation
 
-ENDPOINTS: tuple[Endpoint, ...] = (
-    Generation("/v1/completions", "Complete a text", CompletionBody, decode),
-)
+CREATE = Generation("/v1/completions", "Complete a text", CompletionBody, decode)
+ENDPOINTS: tuple[Endpoint, ...] = (CREATE,)

@@ -6,15 +6,14 @@ from wire.messages.decode import decode, decode_count
 from wire.messages.encode import encode_count
 from wire.messages.envelopes import error_body, model_entry, model_list
 
-__all__ = ["ENDPOINTS", "error_body", "model_entry", "model_list"]
+__all__ = ["COUNT", "CREATE", "ENDPOINTS", "error_body", "model_entry", "model_list"]
 
-ENDPOINTS: tuple[Endpoint, ...] = (
-    Generation("/v1/messages", "Create a message", MessagesBody, decode),
-    Count(
-        "/v1/messages/count_tokens",
-        "Count a message's input tokens",
-        CountBody,
-        decode_count,
-        encode_count,
-    ),
+CREATE = Generation("/v1/messages", "Create a message", MessagesBody, decode)
+COUNT = Count(
+    "/v1/messages/count_tokens",
+    "Count a message's input tokens",
+    CountBody,
+    decode_count,
+    encode_count,
 )
+ENDPOINTS: tuple[Endpoint, ...] = (CREATE, COUNT)

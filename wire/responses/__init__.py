@@ -6,10 +6,11 @@ from wire.responses.codex import catalogue
 from wire.responses.decode import decode_compact, decode_count, decode_response
 from wire.responses.resource import input_tokens
 
-__all__ = ["ENDPOINTS", "catalogue"]
+__all__ = ["COMPACT", "COUNT", "CREATE", "ENDPOINTS", "catalogue"]
 
-ENDPOINTS: tuple[Endpoint, ...] = (
-    Generation("/v1/responses", "Create a response", ResponseBody, decode_response),
-    Count("/v1/responses/input_tokens", "Count a prompt", PromptBody, decode_count, input_tokens),
-    Generation("/v1/responses/compact", "Compact a conversation", CompactBody, decode_compact),
+CREATE = Generation("/v1/responses", "Create a response", ResponseBody, decode_response)
+COUNT = Count(
+    "/v1/responses/input_tokens", "Count a prompt", PromptBody, decode_count, input_tokens
 )
+COMPACT = Generation("/v1/responses/compact", "Compact a conversation", CompactBody, decode_compact)
+ENDPOINTS: tuple[Endpoint, ...] = (CREATE, COUNT, COMPACT)

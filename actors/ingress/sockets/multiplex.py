@@ -25,7 +25,6 @@ T = TypeVar("T")
 PATH = "/v1/ws"
 
 _BY_PATH = {endpoint.path: endpoint for endpoint in ENDPOINTS}
-_CREATE, _COUNT, _COMPACT = responses.ENDPOINTS
 
 
 class MultiplexMode:
@@ -113,7 +112,7 @@ class MultiplexMode:
 
     async def _count(self, endpoint: Count, body: Json) -> Json:
         session = self._session
-        if endpoint is _COUNT:
+        if endpoint is responses.COUNT:
             resolved = await session.turns.resolve(body, session.caller.owner)
             request = await _in_thread(decode_count, *resolved)
         else:
@@ -125,10 +124,10 @@ class MultiplexMode:
     async def _decode(self, endpoint: Generation, body: Json) -> tuple[Exchange, Turn | None]:
         turns, owner = self._session.turns, self._session.caller.owner
         served = self._session.pipeline.engine.served
-        if endpoint is _CREATE:
+        if endpoint is responses.CREATE:
             turn = await turns.begin(body, owner, served)
             return turn.exchange, turn
-        if endpoint is _COMPACT:
+        if endpoint is responses.COMPACT:
             body, earlier = await turns.resolve(body, owner)
             return await _in_thread(decode_compact, body, served, earlier), None
         return await _in_thread(endpoint.decode, body, served), None

@@ -31,8 +31,11 @@ class ResponseRoutes:
     storage: Storage
 
     def table(self) -> Iterator[Route]:
-        handlers = (self.create, self.count, self.compact)
-        for endpoint, handler in zip(responses.ENDPOINTS, handlers, strict=True):
+        for endpoint, handler in (
+            (responses.CREATE, self.create),
+            (responses.COUNT, self.count),
+            (responses.COMPACT, self.compact),
+        ):
             streams = isinstance(endpoint, Generation)
             yield (
                 Operation("POST", endpoint.path, endpoint.summary, endpoint.body, streams),

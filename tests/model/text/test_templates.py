@@ -120,7 +120,7 @@ def agent_requests():
             continue
         dialect = messages if path.stem.startswith("claude") else responses
         body = {"max_tokens": 1} | json.loads(path.read_text())
-        yield path.stem, dialect.ENDPOINTS[0].decode(body, SERVED).request.sources[0]
+        yield path.stem, dialect.CREATE.decode(body, SERVED).request.sources[0]
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@ import pytest
 from openai.types.responses import CompactedResponse
 
 from tests.support.responses import (
-    COMPACT,
     READ,
     SERVED,
     WRITE,
@@ -19,6 +18,7 @@ from tests.support.responses import (
 )
 from wire.errors import ApiError, InternalError
 from wire.events import Failed, FinishReason, Started
+from wire.responses import COMPACT
 from wire.responses.sealed import seal
 
 TRIGGER = {"type": "compaction_trigger"}

@@ -12,7 +12,6 @@ from openai.types.responses import Response
 
 from tests.support.event_sequences import event_sequences, said
 from tests.support.responses import (
-    COMPACT,
     DOCS,
     PATCH,
     READ,
@@ -37,6 +36,7 @@ from tests.support.shared import third_party
 from wire import events as ev
 from wire import sse
 from wire.errors import InternalError
+from wire.responses import COMPACT
 
 TOOLS = [READ, WRITE, PATCH, DOCS, SEARCH]
 CUSTOM = ("patch", "docs.patch")

@@ -4,8 +4,6 @@ import pytest
 from openai.types.responses import InputTokenCountResponse
 
 from tests.support.responses import (
-    COMPACT,
-    COUNT,
     READ,
     SERVED,
     conversation,
@@ -17,7 +15,7 @@ from tests.support.responses import (
 )
 from wire.errors import InvalidRequest
 from wire.request import Image, JsonObject, JsonSchema, Message, Sampling, Thinking
-from wire.responses import ENDPOINTS
+from wire.responses import COMPACT, COUNT, CREATE, ENDPOINTS
 
 
 def test_settings_reach_the_request():
@@ -29,7 +27,7 @@ def test_settings_reach_the_request():
 
 
 def test_null_means_absent_and_nothing_is_imposed():
-    nulls = dict.fromkeys(set(ENDPOINTS[0].body.model_fields) - {"input"})
+    nulls = dict.fromkeys(set(CREATE.body.model_fields) - {"input"})
     request = decode(**nulls).request
     assert request == decode().request
     assert (request.max_tokens, request.logprobs, request.sampling) == (None, None, Sampling())
