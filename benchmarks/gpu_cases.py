@@ -133,8 +133,8 @@ class Bench:
         backend = CheckedBackend(kernels, self.warnings.append)
         served = _Served(config, backend, card, self._scale, self._tiny)
         notes = served.executor.notes
-        self.warnings += [note for note in notes if note.startswith("WARNING")]
-        self._say(f"{title}: ready in {time.perf_counter() - began:.0f} s. {notes[0]}")
+        self.warnings += [note.text for note in notes if note.is_warning]
+        self._say(f"{title}: ready in {time.perf_counter() - began:.0f} s. {notes[0].text}")
         return served
 
     def _one_stream(self, served: _Served, config: Config, depth: int, target: str = "") -> None:

@@ -41,6 +41,13 @@ class Launch(Record, frozen=True, tag=True):
     tensor_parallel: int = 1
 
 
+class Note(Record, frozen=True):
+    """A line for the operator: what was chosen or reduced, or what failed and is done without."""
+
+    text: str
+    is_warning: bool = False
+
+
 class DiskContents(Record, frozen=True):
     capacity: int  # blocks
     blocks_per_step: int  # that can be read without stalling other sequences for long
@@ -57,7 +64,7 @@ class Ready(Record, frozen=True, tag=True):
     max_plans_in_flight: int = 1
     lookahead: int = 0  # the most tokens that it may guess for a sequence in one step
     disk: DiskContents | None = None
-    notes: tuple[str, ...] = ()  # for the operator: what was chosen or reduced, a line each
+    notes: tuple[Note, ...] = ()
     num_states: int = 0  # slots, where a sequence has state beside its blocks
     block_bytes: int = 0  # as `ReadKv` gives them
     state_bytes: int = 0

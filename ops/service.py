@@ -170,8 +170,9 @@ def exit_with(cause: object) -> NoReturn:
 
 
 def _announce(engine: LocalEngine) -> None:
-    for note in (*engine.ready.notes, *engine.text.notes):
-        urgent = note.startswith("WARNING: ")
-        (logger.warning if urgent else logger.info)("%s", note.removeprefix("WARNING: "))
+    for note in engine.ready.notes:
+        (logger.warning if note.is_warning else logger.info)("%s", note.text)
+    for line in engine.text.notes:
+        logger.info("%s", line)
     for warning in engine.text.warnings:
         logger.warning("%s", warning)

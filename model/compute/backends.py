@@ -20,7 +20,7 @@ from model.compute.network import Network
 from model.compute.parallel.rank import Rank
 from model.errors import StartupError
 from model.folder import weights_identity
-from model.protocol import Device, Dtype, Quantize
+from model.protocol import Device, Dtype, Note, Quantize
 
 
 class Platform(Protocol):
@@ -28,12 +28,12 @@ class Platform(Protocol):
 
     precision: torch.dtype
     fast: bool  # False for the torch twins
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
 
     def open(self, folder: Path, threads: int, cache: Path | None) -> Backend[Any, Any]:
         """Also sets how many threads torch uses, in the whole process."""
 
-    def loaded(self) -> tuple[str, ...]:
+    def loaded(self) -> tuple[Note, ...]:
         """Called once the network is built. Returns more notes."""
 
 
@@ -47,7 +47,8 @@ def choose_platform(
         return Gpu(dtype)
     platform = Cpu(stored, quantize, dtype)
     if device == "auto" and card.absence() is None:
-        platform.notes += (f"WARNING: the GPU is not in use: {_obstacle(quantize)}.",)
+        unused = f"The GPU is not in use: {_obstacle(quantize)}."
+        platform.notes += (Note(unused, is_warning=True),)
     return platform
 
 
@@ -86,22 +87,22 @@ class Cpu:
             best = library.runnable()[-1]
             library.load(best)
             self._instruction_set = best
-            kernels = f"Native CPU kernels are in use ({library.INSTRUCTION_SETS[best]})."
+            kernels = Note(f"Native CPU kernels are in use ({library.INSTRUCTION_SETS[best]}).")
         except library.Unavailable as reason:
-            kernels = f"The slow path is in use: {reason}."
+            kernels = Note(f"The slow path is in use: {reason}.", is_warning=True)
         self.fast = self._instruction_set is not None
         # In plain torch int8 costs accuracy and gains no speed, so there it has to be asked for.
         if quantize in ("int8", "int4") or (quantize == "auto" and self.fast):
             self.precision = int4.DTYPE if quantize == "int4" else torch.int8
-            note = (
+            weights = (
                 f"Weights are quantized to {_name(self.precision)}; "
                 "--quantize none keeps the checkpoint's precision."
             )
         else:
             asked = {"auto": stored, "float32": torch.float32, "bfloat16": torch.bfloat16}
             self.precision = asked[dtype]
-            note = f"Weights are {_name(self.precision)}, not quantized."
-        self.notes: tuple[str, ...] = (note, kernels)
+            weights = f"Weights are {_name(self.precision)}, not quantized."
+        self.notes: tuple[Note, ...] = (Note(weights), kernels)
 
     def open(self, folder: Path, threads: int, cache: Path | None) -> Backend[Any, Any]:
         if self._instruction_set is None:
@@ -112,7 +113,7 @@ class Cpu:
             self._store = _open_cache(cache, folder, self._instruction_set, self.precision, threads)
         return NativeBackend(self._instruction_set, self.precision, threads, self._store)
 
-    def loaded(self) -> tuple[str, ...]:
+    def loaded(self) -> tuple[Note, ...]:
         return () if self._store is None else (_update_cache(self._store),)
 
 
@@ -127,17 +128,18 @@ def _open_cache(
     )
 
 
-def _update_cache(store: PackedCache) -> str:
+def _update_cache(store: PackedCache) -> Note:
     if not store.misses:
-        return f"Quantized weights are mapped from {store.file}."
+        return Note(f"Quantized weights are mapped from {store.file}.")
     try:
         store.save()
     except OSError as error:
-        return (
+        return Note(
             f"Quantized weights can't be kept in {store.file.parent} ({error.strerror}), so the "
-            "next start will quantize them again; --cache-dir chooses another folder."
+            "next start will quantize them again; --cache-dir chooses another folder.",
+            is_warning=True,
         )
-    return f"Quantized weights are kept for the next start in {store.file}."
+    return Note(f"Quantized weights are kept for the next start in {store.file}.")
 
 
 def _name(precision: torch.dtype) -> str:

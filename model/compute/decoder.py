@@ -23,7 +23,6 @@ class Decoder(Generic[L, S]):
         architecture: Architecture,
         weights: Weights,
         backend: Backend[L, S],
-        notes: tuple[str, ...] = (),
         root: str = "model",  # of the tensors' names
         rank: Rank | None = None,
     ) -> None:
@@ -35,7 +34,6 @@ class Decoder(Generic[L, S]):
         self.block_bytes = len(architecture.windows) * backend.kv_bytes(build.heads)
         self.state_bytes = 0
         self.numerics = f"{backend.name} {backend.precision}"
-        self.notes = notes
 
         self._backend = backend
         self._rotary = Rotary(architecture.rope, architecture.heads.dim)

@@ -17,7 +17,7 @@ from queue import SimpleQueue
 from time import time_ns
 
 from model.errors import StartupError
-from model.protocol import DiskContents, Launch
+from model.protocol import DiskContents, Launch, Note
 
 _CRC_BYTES = 4
 _READ_BYTES_PER_STEP = 128 << 20
@@ -48,9 +48,10 @@ class DiskTier:
         per_step = max(1, _READ_BYTES_PER_STEP // self._file_bytes)
         return DiskContents(self._max_bytes // self._file_bytes, per_step, keys)
 
-    def notes(self) -> tuple[str, ...]:
+    def notes(self) -> tuple[Note, ...]:
         used, most = self._bytes / 2**30, self._max_bytes / 2**30
-        return (f"The prefix cache is kept in {self._folder}: {used:.2f} of {most:.2f} GiB used.",)
+        text = f"The prefix cache is kept in {self._folder}: {used:.2f} of {most:.2f} GiB used."
+        return (Note(text),)
 
     def save(self, key: bytes, data: bytes) -> None:
         if len(self._unwritten) * self._file_bytes > _MAX_UNWRITTEN_BYTES:

@@ -8,6 +8,7 @@ from torch import Tensor
 from model.compute.network import Batch, Network
 from model.compute.sampler import Drawn
 from model.compute.sequence import LiveSequence
+from model.protocol import Note
 
 _LOGIT_ROWS = 64  # held at a time: 39 MB at a vocabulary of 150,000
 
@@ -17,7 +18,7 @@ Wanted = tuple[LiveSequence, int]  # a position whose logits are needed
 class Executor(Protocol):
     max_step_tokens: int
     max_plans_in_flight: int
-    notes: tuple[str, ...]  # for the operator, once `allocate` has run
+    notes: tuple[Note, ...]  # once `allocate` has run
 
     def kv_memory(self, asked: int | None) -> int | None:
         """The bytes that KV and state get. None leaves that to `size_kv_pool`."""
@@ -34,7 +35,7 @@ class Executor(Protocol):
 class HostExecutor:
     max_step_tokens = 512  # a CPU's products are at full rate well before this
     max_plans_in_flight = 1
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
     def __init__(self, network: Network) -> None:
         self._network = network

@@ -3,7 +3,7 @@
 Every function raises `StartupError` for a checkpoint that can't be run.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from model.compute.weights import Weights
 from model.division import check_division
 from model.families import Kind, admit
 from model.folder import read_json, weight_files
-from model.protocol import Device, Dtype, Quantize
+from model.protocol import Device, Dtype, Note, Quantize
 
 
 def load_network(
@@ -31,13 +31,15 @@ def load_network(
     cache: Path | None = None,
     device: Device = "auto",
     rank: Rank | None = None,
+    report: Callable[[Note], None] = lambda note: None,
 ) -> Network:
     """`cache` is a folder for quantized weights. The network loads whatever state that is in."""
     config = _admitted_config(folder)
     platform = choose_platform(stored_precision(_entries(folder)), quantize, dtype, device)
     backend = platform.open(folder, threads, cache)
-    network = build_network(config, Weights(folder), backend, platform.notes, rank)
-    network.notes += platform.loaded()
+    network = build_network(config, Weights(folder), backend, rank)
+    for note in (*platform.notes, *platform.loaded()):
+        report(note)
     return network
 
 
@@ -45,7 +47,6 @@ def build_network(
     config: Mapping[str, Any],
     weights: Weights,
     backend: Backend[Any, Any],
-    notes: tuple[str, ...] = (),
     rank: Rank | None = None,
 ) -> Network:
     rank = rank or Rank()
@@ -53,19 +54,19 @@ def build_network(
     # Each is imported only for its own models: transformers alone takes seconds.
     match admit(config):
         case Kind.DENSE:
-            return Decoder(read_architecture(config), weights, backend, notes, rank=rank)
+            return Decoder(read_architecture(config), weights, backend, rank=rank)
         case Kind.HOSTED:
             from model.compute.hosted.network import HostedNetwork
 
-            return HostedNetwork(config, weights, backend, notes)
+            return HostedNetwork(config, weights, backend)
         case Kind.DEEPSEEK_V4:
             from model.compute.deepseek_v4 import DeepseekV4
 
-            return DeepseekV4(config, weights, backend, notes)
+            return DeepseekV4(config, weights, backend)
         case Kind.VISION:
             from model.compute import vision
 
-            return vision.load(config, weights, backend, notes)
+            return vision.load(config, weights, backend)
 
 
 def weight_bytes(

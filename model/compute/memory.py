@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from model.compute.network import Network
 from model.errors import StartupError
+from model.protocol import Note
 
 # Working space is for activations, logits, grammars, and the server's growth. The largest models'
 # activations alone outgrow the least, so it keeps up with the weights.
@@ -19,7 +20,7 @@ _MOST_STATES = 1024
 class KvPool:
     num_blocks: int
     context_length: int
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
     num_states: int = 0
 
 
@@ -89,7 +90,7 @@ def size_kv_pool(
             f"The context is reduced from {wanted:,} to {capacity:,} tokens, which is what KV "
             f"memory holds; all of it needs {_size(context_bytes)} (--kv-memory)"
         )
-    return KvPool(num_blocks, min(wanted, capacity), tuple(notes), num_states)
+    return KvPool(num_blocks, min(wanted, capacity), tuple(map(Note, notes)), num_states)
 
 
 def _count_states(state_bytes: int, kv_memory: int, context_bytes: int) -> int:

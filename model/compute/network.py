@@ -32,7 +32,6 @@ class Network(Protocol):
     block_bytes: int  # of one block, over all layers
     state_bytes: int  # of what a sequence keeps beside its blocks; 0 if the blocks are all
     numerics: str  # names each choice that changes results, such as the quantization
-    notes: tuple[str, ...]  # for the operator: the precision and the kernels in use
 
     def allocate_kv(self, num_blocks: int, num_states: int = 0) -> None:
         """Reserve the KV pool and the slots for state, without touching their pages."""

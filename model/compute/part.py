@@ -16,13 +16,14 @@ from model.compute.memory import memory_for_kv
 from model.compute.network import Network
 from model.compute.parallel.rank import Rank
 from model.errors import StartupError
-from model.protocol import Launch
+from model.protocol import Launch, Note
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
     network: Network
     executor: Executor
+    notes: tuple[Note, ...]  # on the precision and the kernels in use
 
 
 @contextmanager
@@ -60,6 +61,7 @@ def load_part(launch: Launch, rank: Rank) -> Part:
     cache = Path(launch.weights_dir) if launch.weights_dir else None
     if cache and rank.size > 1:
         cache /= f"rank-{rank.index}-of-{rank.size}"
+    notes: list[Note] = []
     network = load_network(
         Path(launch.folder),
         quantize=launch.quantize,
@@ -68,5 +70,7 @@ def load_part(launch: Launch, rank: Rank) -> Part:
         cache=cache,
         device=launch.device,
         rank=rank,
+        report=notes.append,
     )
-    return Part(network, open_executor(network, launch.device, launch.quantize, rank))
+    executor = open_executor(network, launch.device, launch.quantize, rank)
+    return Part(network, executor, tuple(notes))

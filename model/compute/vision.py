@@ -25,20 +25,16 @@ _CONNECTOR = "model.connector.modality_projection.proj.weight"
 _GELU_ROWS = 64  # at a time, so that they stay in the cache from one operator to the next
 
 
-def load(
-    config: Mapping[str, Any], weights: Weights, backend: Backend[L, S], notes: tuple[str, ...] = ()
-) -> Network:
-    return _SightedDecoder(read_idefics3(config), weights, backend, notes)
+def load(config: Mapping[str, Any], weights: Weights, backend: Backend[L, S]) -> Network:
+    return _SightedDecoder(read_idefics3(config), weights, backend)
 
 
 class _SightedDecoder(Decoder[L, S]):
     """A `Network` that is `Sighted`."""
 
-    def __init__(
-        self, model: Idefics3, weights: Weights, backend: Backend[L, S], notes: tuple[str, ...]
-    ) -> None:
+    def __init__(self, model: Idefics3, weights: Weights, backend: Backend[L, S]) -> None:
         text = read_architecture(model.text_config)
-        super().__init__(text, weights, backend, notes, root=TEXT_ROOT)
+        super().__init__(text, weights, backend, root=TEXT_ROOT)
         self.tile_bytes = 3 * model.tower.image_size**2
         self.tile_tokens = model.tile_tokens
         self._tower = _Tower(model.tower, weights, backend)

@@ -10,13 +10,11 @@ import msgspec
 from model.compute.constraints import Guides
 from model.compute.control import Controls
 from model.compute.disk import open_disk_tier
-from model.compute.executor import Executor
 from model.compute.kv import Kv, LocalKv
 from model.compute.memory import size_kv_pool
-from model.compute.network import Network
 from model.compute.parallel.group import Group
 from model.compute.parallel.rank import Rank
-from model.compute.part import load_part, refusals, spare_memory
+from model.compute.part import Part, load_part, refusals, spare_memory
 from model.compute.pipes import Outbox, receive
 from model.compute.runner import Runner
 from model.compute.speculation import MAX_GUESSES
@@ -49,7 +47,8 @@ def start(launch: Launch) -> tuple[Runner, Ready]:
     folder = Path(launch.folder)
     spare = spare_memory(launch)
     check_disk_tier(read_json(folder / "config.json"), launch.kv_disk)
-    network, executor, kv = _load(launch)
+    part, kv = _load(launch)
+    network, executor = part.network, part.executor
     pool = size_kv_pool(network, spare, executor.kv_memory(launch.kv_memory), launch.context_length)
     guides = Guides(folder, network.vocab_size, launch.stop_tokens)
     ranks = launch.tensor_parallel
@@ -79,7 +78,7 @@ def start(launch: Launch) -> tuple[Runner, Ready]:
         max_plans_in_flight=executor.max_plans_in_flight,
         lookahead=MAX_GUESSES if speculates else 0,
         disk=disk.contents() if disk else None,
-        notes=(*network.notes, *pool.notes, *executor.notes, *(disk.notes() if disk else ())),
+        notes=(*part.notes, *pool.notes, *executor.notes, *(disk.notes() if disk else ())),
         num_states=pool.num_states,
         block_bytes=kv.block_bytes,
         state_bytes=kv.state_bytes,
@@ -89,9 +88,9 @@ def start(launch: Launch) -> tuple[Runner, Ready]:
     return runner, ready
 
 
-def _load(launch: Launch) -> tuple[Network, Executor, Kv]:
+def _load(launch: Launch) -> tuple[Part, Kv]:
     if launch.tensor_parallel > 1:
         group = Group(launch)
-        return group.network, group, group
+        return Part(group.network, group, group.loading_notes), group
     part = load_part(launch, Rank())
-    return part.network, part.executor, LocalKv(part.network)
+    return part, LocalKv(part.network)

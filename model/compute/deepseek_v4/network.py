@@ -30,7 +30,6 @@ class DeepseekV4:
         config: Mapping[str, Any],
         weights: Weights,
         backend: Backend[Any, Any],
-        notes: tuple[str, ...] = (),
     ) -> None:
         shape = read_config(config)
         sizes = shape.sizes
@@ -64,7 +63,6 @@ class DeepseekV4:
         self.block_bytes = self._blocks.size
         self.state_bytes = self._slots.size
         self.numerics = f"{backend.name} {backend.precision}"
-        self.notes = notes
 
     def allocate_kv(self, num_blocks: int, num_states: int = 0) -> None:
         self._blocks.allocate(num_blocks, self._backend.reserve)

@@ -143,7 +143,7 @@ class CheckedBackend:
             except Exception as error:  # Triton's errors have no common base
                 self._verdicts[kernel, shape] = False
                 self._warn(
-                    f"WARNING: the {kernel} kernel failed its check on this GPU "
+                    f"The {kernel} kernel failed its check on this GPU "
                     f"({summary(error)}). Plain torch stands in for it, and is much slower."
                 )
             else:

@@ -20,7 +20,7 @@ from model.compute.parallel.rank import Rank
 from model.compute.sampler import Drawn, Sampler
 from model.compute.sequence import LiveSequence
 from model.errors import StartupError
-from model.protocol import SamplingParams
+from model.protocol import Note, SamplingParams
 
 STEP_TOKENS = 4096
 _FEWEST_STEP_TOKENS = 256
@@ -40,7 +40,7 @@ class GpuExecutor:
         rank: Rank | None = None,  # the one that the network was built with
     ) -> None:
         self.max_step_tokens = step_tokens
-        self.notes: tuple[str, ...] = ()
+        self.notes: tuple[Note, ...] = ()
         self._network = network
         self._card = card
         self._rank = rank or Rank()
@@ -72,14 +72,17 @@ class GpuExecutor:
             with torch.inference_mode():
                 wrong = graphs.record(self._graph_sizes)
         except NoGraphs as reason:
-            self.notes = (str(reason),)
+            self.notes = (reason.note,)
             return
         self._graphs = graphs
         most = max(self._graph_sizes, default=0)
         self.notes = (
-            f"Decode steps of up to {most} sequences are replayed as graphs.",
+            Note(f"Decode steps of up to {most} sequences are replayed as graphs."),
             *(
-                f"WARNING: the graph for {size} sequences {fault}, so those steps do without."
+                Note(
+                    f"The graph for {size} sequences {fault}, so those steps do without.",
+                    is_warning=True,
+                )
                 for size, fault in wrong.items()
             ),
         )

@@ -18,12 +18,17 @@ from model.compute.gpu.card import Card
 from model.compute.gpu.transfer import upload
 from model.compute.network import Batch, Network
 from model.compute.parallel.rank import Rank
+from model.protocol import Note
 
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
 class NoGraphs(Exception):
-    """Every rank raises it at the same point. Its message is for the operator."""
+    """Every rank raises it at the same point."""
+
+    def __init__(self, note: Note) -> None:
+        super().__init__(note.text)
+        self.note = note
 
 
 class DecodeGraphs:
@@ -105,7 +110,7 @@ class DecodeGraphs:
         with self._unanimously(unfit), self._rank.alone():
             self._card.forbid_waits(run)
         results: list[Tensor] = []
-        with self._unanimously("WARNING: decode is slower, as recording a graph failed"):
+        with self._unanimously("Decode is slower, as recording a graph failed", is_warning=True):
             replay = self._card.record(lambda: results.append(run()))
         hidden = results[-1]
 
@@ -116,7 +121,7 @@ class DecodeGraphs:
         return replayed
 
     @contextmanager
-    def _unanimously(self, otherwise: str) -> Iterator[None]:
+    def _unanimously(self, otherwise: str, *, is_warning: bool = False) -> Iterator[None]:
         """Counting the failures also raises a fault of the device, which no fallback survives."""
         cause = None
         try:
@@ -124,7 +129,7 @@ class DecodeGraphs:
         except RuntimeError as error:
             cause = summary(error)
         if self._rank.sum(torch.tensor([float(bool(cause))], device=self._card.device)).item():
-            raise NoGraphs(f"{otherwise} ({cause or 'on another rank'}).")
+            raise NoGraphs(Note(f"{otherwise} ({cause or 'on another rank'}).", is_warning))
 
     def _check(self, size: int) -> None:
         """Two steps that the graph has not seen, of which the second reads what the first wrote."""

@@ -13,7 +13,7 @@ from model.compute.kernels.backend import Backend
 from model.compute.kernels.triton.backend import TritonBackend
 from model.compute.kernels.triton.chip import Chip
 from model.errors import StartupError
-from model.protocol import Dtype
+from model.protocol import Dtype, Note
 
 
 class Gpu:
@@ -24,9 +24,9 @@ class Gpu:
     def __init__(self, dtype: Dtype) -> None:
         self.precision = torch.float32 if dtype == "float32" else torch.bfloat16
         name = str(self.precision).removeprefix("torch.")
-        self.notes: tuple[str, ...] = (
-            f"Weights are {name}, or FP8 and FP4 where the checkpoint has those.",
-            f"Triton kernels are in use on the {torch.cuda.get_device_name()}.",
+        self.notes: tuple[Note, ...] = (
+            Note(f"Weights are {name}, or FP8 and FP4 where the checkpoint has those."),
+            Note(f"Triton kernels are in use on the {torch.cuda.get_device_name()}."),
         )
         self._warnings: list[str] | None = []  # None once the notes have been handed over
 
@@ -42,12 +42,12 @@ class Gpu:
             ) from None
         return CheckedBackend(TritonBackend(self.precision, device, chip), self._warn)
 
-    def loaded(self) -> tuple[str, ...]:
+    def loaded(self) -> tuple[Note, ...]:
         warnings, self._warnings = self._warnings or [], None
-        return tuple(warnings)
+        return tuple(Note(warning, is_warning=True) for warning in warnings)
 
     def _warn(self, warning: str) -> None:
         if self._warnings is None:
-            print(warning, file=sys.stderr, flush=True)
+            print(f"tercet: {warning}", file=sys.stderr, flush=True)
         else:
             self._warnings.append(warning)

@@ -23,7 +23,6 @@ class HostedNetwork:
         config: Mapping[str, Any],
         weights: Weights,
         backend: Backend[Any, Any],
-        notes: tuple[str, ...] = (),
     ) -> None:
         model = build_skeleton(config)
         filler = Filler(HOSTED[config["model_type"]], weights, backend)
@@ -45,7 +44,6 @@ class HostedNetwork:
         self.block_bytes = sum(attention.kv_bytes for attention in self._attentions.values())
         self.state_bytes = sum(net.state_floats for net in self._delta_nets) * 4
         self.numerics = f"{backend.name} {backend.precision}"
-        self.notes = notes
         self._pool = self._states = torch.empty(0, dtype=torch.uint8)
 
     def allocate_kv(self, num_blocks: int, num_states: int = 0) -> None:

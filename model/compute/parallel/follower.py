@@ -42,7 +42,7 @@ def follow(inbox: BinaryIO, pipe: BinaryIO) -> None:
         inbox.read()  # Our end would be taken for a crash, and hide the reason.
         return
     gc.freeze()
-    warnings = [note for note in part.network.notes if note.startswith("WARNING")]
+    warnings = [note for note in part.notes if note.is_warning]
     outbox.send(Room(kv_memory, part.executor.max_step_tokens, warnings))
     _obey(part, lambda: _orders.decode(receive(inbox)), outbox)
 

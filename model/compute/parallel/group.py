@@ -35,7 +35,7 @@ from model.compute.part import enter_group, load_part
 from model.compute.pipes import Outbox, receive
 from model.compute.sampler import Drawn
 from model.errors import StartupError
-from model.protocol import Launch, Place, ReadKv, Refused, WriteKv
+from model.protocol import Launch, Note, Place, ReadKv, Refused, WriteKv
 
 _answers = msgspec.msgpack.Decoder(Answer)
 
@@ -81,8 +81,9 @@ class Group:
         self.network, self._own, self._kv = part.network, part.executor, LocalKv(part.network)
         self.max_step_tokens = self._own.max_step_tokens
         self.max_plans_in_flight = self._own.max_plans_in_flight
-        self.notes: tuple[str, ...] = (
-            f"The model is split over {self._rank.size} ranks; KV memory is that of each.",
+        self.loading_notes = part.notes
+        self.notes: tuple[Note, ...] = (
+            Note(f"The model is split over {self._rank.size} ranks; KV memory is that of each."),
         )
 
     def kv_memory(self, asked: int | None) -> int | None:
@@ -95,7 +96,8 @@ class Group:
             assert isinstance(room, Room)
             least = least and room.kv_memory and min(least, room.kv_memory)
             self.max_step_tokens = min(self.max_step_tokens, room.max_step_tokens)
-            self.notes += tuple(f"{note} (rank {follower.index})" for note in room.warnings)
+            for note in room.warnings:
+                self.notes += (Note(f"{note.text} (rank {follower.index})", is_warning=True),)
         return least
 
     def allocate(self, num_blocks: int, num_states: int) -> None:

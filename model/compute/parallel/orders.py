@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from model.compute.network import Batch
-from model.protocol import Launch, Place, ReadKv, Record, Refused, WriteKv
+from model.protocol import Launch, Note, Place, ReadKv, Record, Refused, WriteKv
 
 
 class Join(Record, frozen=True, tag=True):
@@ -19,7 +19,7 @@ class Join(Record, frozen=True, tag=True):
 class Room(Record, frozen=True, tag=True):
     kv_memory: int | None
     max_step_tokens: int
-    warnings: list[str]
+    warnings: list[Note]
 
 
 class Allocate(Record, frozen=True, tag=True):

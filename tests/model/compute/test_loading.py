@@ -32,8 +32,8 @@ def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "a módel")
 
 
-def load(folder, quantize="auto", dtype="auto"):
-    return load_network(folder, quantize=quantize, dtype=dtype, threads=2)
+def load(folder, quantize="auto", dtype="auto", **options):
+    return load_network(folder, quantize=quantize, dtype=dtype, threads=2, **options)
 
 
 def logits(network):
@@ -67,11 +67,11 @@ def edit_tensor(folder, name, change):
     ],
 )
 def test_the_native_kernels_are_built_and_chosen(original, quantize, dtype, precision):
-    network = load(original, quantize, dtype)
+    network = load(original, quantize, dtype, report=(notes := []).append)
     best = library.runnable()[-1]
     assert network.numerics == f"{best} {library.digest(best)} torch.{precision}"
-    assert precision in network.notes[0]
-    assert "Native" in network.notes[1]
+    assert precision in notes[0].text
+    assert "Native" in notes[1].text
 
 
 @needs_compiler
@@ -89,10 +89,10 @@ def test_without_kernels_the_slow_path_runs_and_says_why(original, tmp_path, mon
         monkeypatch.setattr(library, "path_of", lambda name: tmp_path / name)
     if fault == "can't be loaded":
         (tmp_path / "probe").write_text("not a library")
-    network = load(original)
-    assert "bfloat16, not quantized" in network.notes[0]
-    assert "slow path" in network.notes[1]
-    assert fault in network.notes[1]
+    network = load(original, report=(notes := []).append)
+    assert "bfloat16, not quantized" in notes[0].text
+    assert "slow path" in notes[1].text
+    assert fault in notes[1].text and notes[1].is_warning
     torch.testing.assert_close(logits(network), expected, rtol=0, atol=0.1)
 
 

@@ -50,7 +50,7 @@ def test_too_little_memory_says_what_would_fit(available, kv_memory, remedy):
 def test_the_pool_and_the_context(spare, kv_memory, asked, blocks, context, reduced):
     pool = size_kv_pool(NETWORK, spare, kv_memory, asked)
     assert (pool.num_blocks, pool.context_length) == (blocks, context)
-    assert any(f"to {context:,} tokens" in note for note in pool.notes[1:]) == reduced
+    assert any(f"to {context:,} tokens" in note.text for note in pool.notes[1:]) == reduced
 
 
 def test_a_context_beyond_the_models_is_refused():

@@ -35,8 +35,8 @@ def cache(tmp_path):
     return tmp_path / "a cáche [1]" / "weights"
 
 
-def load(folder, cache, quantize="int8"):
-    network = load_network(folder, quantize=quantize, dtype="auto", threads=2, cache=cache)
+def load(folder, cache, quantize="int8", **more):
+    network = load_network(folder, quantize=quantize, dtype="auto", threads=2, cache=cache, **more)
     network.allocate_kv(1)
     return network
 
@@ -47,9 +47,9 @@ def logits(network):
 
 def start(folder, cache, quantize="int8"):
     """What start-up says of the cache, once the result is seen not to depend on it."""
-    network = load(folder, cache, quantize)
+    network = load(folder, cache, quantize, report=(notes := []).append)
     assert torch.equal(logits(network), logits(load(folder, None, quantize)))
-    return network.notes[-1]
+    return notes[-1].text
 
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
@@ -58,7 +58,8 @@ def test_a_second_start_maps_and_quantizes_nothing(folder, cache, monkeypatch, q
     assert "are kept" in start(folder, cache, quantize)
     assert "are mapped" in start(folder, cache, quantize)
     monkeypatch.delattr(Engine, "staged")
-    assert "are mapped" in load(folder, cache, quantize).notes[-1]
+    load(folder, cache, quantize, report=(notes := []).append)
+    assert "are mapped" in notes[-1].text
 
 
 def test_each_quantization_has_its_own_file_and_floats_have_none(folder, cache):

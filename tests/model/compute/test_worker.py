@@ -123,7 +123,7 @@ def test_a_worker_from_launch_to_hangup(tiny):
         runner, in_this_process = worker.start(launch)
         assert ready == in_this_process
         assert ready.context_length == ready.num_blocks * ready.block_size < 2048
-        assert any("reduced from 2,048" in note for note in ready.notes)
+        assert any("reduced from 2,048" in note.text for note in ready.notes)
 
         child.process.send_signal(signal.SIGINT)
         child.process.send_signal(signal.SIGTERM)

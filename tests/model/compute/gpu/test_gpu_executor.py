@@ -13,7 +13,7 @@ from model.compute.runner import Runner
 from model.compute.weights import Weights
 from model.errors import StartupError
 from model.folder import read_json
-from model.protocol import Advance, Constraint, Tile
+from model.protocol import Advance, Constraint, Note, Tile
 from tests.support.deepseek_v4 import QUANTIZED, TINY, write_deepseek_v4
 from tests.support.gpus import REAL, open_card, triton_backend
 from tests.support.plans import Driver, admission
@@ -101,7 +101,7 @@ def test_a_model_says_what_it_says_on_the_cpu(tmp_path, family, has_graphs):
     executor = GpuExecutor(ours, card := open_card(), graph_sizes=(4,))
     assert_same_conversation(converse(driver_for(ours, executor)), converse(driver_for(twin)))
     (note,) = executor.notes
-    assert ("are replayed as graphs" if has_graphs else "no graph can hold") in note
+    assert ("are replayed as graphs" if has_graphs else "no graph can hold") in note.text
     assert REAL or card.replays == (2 + 2 if has_graphs else 0)
 
 
@@ -144,7 +144,8 @@ def test_a_wrong_graph_is_reported_and_not_used():
         driver.admit(admission(0, [7], **SAMPLED))
         replies.append(driver.generate(0, 2))
     assert replies[0] == replies[1]
-    assert executor.notes[1].startswith("WARNING: the graph for 1 sequences is off by")
+    assert executor.notes[1].text.startswith("The graph for 1 sequences is off by")
+    assert executor.notes[1].is_warning
 
 
 def recording_rank(monkeypatch, backend, card, failed_vote):
@@ -169,8 +170,8 @@ def test_a_rank_whose_twin_waits_leaves_no_other_in_a_sum(monkeypatch):
     (own,), its_sums = recording_rank(monkeypatch, ReferenceBackend(torch.float32), open_card(), 0)
     (other,), sums = recording_rank(monkeypatch, triton_backend(torch.float32, 0), open_card(), 1)
     assert its_sums == sums == [(2, 32), (2, 32), (1,)]
-    assert own.endswith("waits for the device).")
-    assert other == "Decode is slower, as no graph can hold this model (on another rank)."
+    assert own.text.endswith("waits for the device).")
+    assert other == Note("Decode is slower, as no graph can hold this model (on another rank).")
 
 
 @simulated
@@ -182,9 +183,9 @@ def test_no_rank_replays_a_graph_that_another_failed_to_record(monkeypatch):
     backend, card = triton_backend(torch.float32, 0), SimulatedCard()
     (own,), _ = recording_rank(monkeypatch, backend, Failing(), 0)
     (other,), _ = recording_rank(monkeypatch, backend, card, 2)
-    warning = "WARNING: decode is slower, as recording a graph failed"
-    assert own == f"{warning} (RuntimeError: capture invalidated)."
-    assert (other, card.replays) == (f"{warning} (on another rank).", 0)
+    warning = "Decode is slower, as recording a graph failed"
+    assert own == Note(f"{warning} (RuntimeError: capture invalidated).", is_warning=True)
+    assert (other, card.replays) == (Note(f"{warning} (on another rank).", is_warning=True), 0)
 
 
 def test_a_wait_in_the_first_pass_alone_costs_no_graph():
@@ -197,7 +198,7 @@ def test_a_wait_in_the_first_pass_alone_costs_no_graph():
 
     network.forward = first_pass
     (executor := GpuExecutor(network, open_card(), graph_sizes=(1,))).allocate(BLOCKS, 0)
-    assert executor.notes == ("Decode steps of up to 1 sequences are replayed as graphs.",)
+    assert executor.notes == (Note("Decode steps of up to 1 sequences are replayed as graphs."),)
 
 
 def test_a_fault_of_the_device_is_not_taken_for_a_lack_of_graphs(network):

@@ -120,5 +120,5 @@ def test_a_faulty_kernel_is_named_once_and_replaced(
         module = import_module(f"model.compute.kernels.triton.{module}")
         monkeypatch.setattr(module, name, spoil(getattr(module, name)))
     (warning,) = warnings_of(use)
-    assert warning.startswith(f"WARNING: the {kernel} kernel failed its check")
+    assert warning.startswith(f"The {kernel} kernel failed its check")
     assert cause in warning
