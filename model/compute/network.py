@@ -19,6 +19,8 @@ class Batch:
     states: Tensor | None = None  # [sequences]: each one's slot, where the network has state
     # Images: from each of these tokens on, float32 [rows, hidden] stands for the embeddings.
     embedded: tuple[tuple[int, Tensor], ...] = ()
+    # For a graph: each sequence has one token, and the host may read nothing but shapes.
+    is_fixed: bool = False
 
 
 def never() -> bool:
