@@ -6,31 +6,26 @@ because an agent replays its results for ever and could never get past the error
 
 import base64
 import codecs
-import hashlib
-import io
-import logging
 import re
-import threading
-from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import groupby
-from typing import NamedTuple
 from urllib.parse import unquote, unquote_to_bytes
 
 from wire.errors import InvalidRequest
+from wire.limits import MAX_PDF_CHARACTERS, MAX_PDF_SECONDS
+from wire.pdf.extractor import Extractor
 from wire.request import Image
 
 _PDF_HEADER = re.compile(rb"(?:\xef\xbb\xbf)?\s*%PDF-")
 # Splitting a whole file at its spaces or escapes could take gigabytes. No piece ends in an escape.
 _PIECE = re.compile(r".{1,65536}[^%]{0,2}", re.DOTALL)
-_REMEMBERED_PDFS = 1024
-_REMEMBERED_CHARACTERS = 16_000_000
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # begins like UTF-16's, so it goes first
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_PDFS = Extractor()
 
 
 class Unreadable(InvalidRequest):
@@ -57,15 +52,38 @@ def titled(text: str, title: str | None) -> str:
     return f"Document: {title}\n\n{text}" if title else text
 
 
+class DocumentReader:
+    """Reads one request's documents, whose PDFs share an allowance of time and of text."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._characters = 0
+
+    def read(self, data: str, param: str) -> str:
+        """Read a PDF or a text file, given in base64 or as a data URL, or raise `Unreadable`."""
+        content = file_bytes(data, param)
+        if _PDF_HEADER.match(content):
+            return self._pdf_text(content, param)
+        return _plain_text(content, param)
+
+    def _pdf_text(self, content: bytes, param: str) -> str:
+        if (extract := _PDFS.recall(content)) is None:
+            if self._seconds >= MAX_PDF_SECONDS:
+                raise Unreadable(f"the PDFs take over {MAX_PDF_SECONDS} s to read together", param)
+            extract = _PDFS.extract(content)
+            self._seconds += extract.seconds
+        if extract.fault:
+            raise Unreadable(extract.fault, param)
+        if self._characters + len(extract.text) > MAX_PDF_CHARACTERS:
+            reason = f"the PDFs have over {MAX_PDF_CHARACTERS:,} characters together"
+            raise Unreadable(reason, param)
+        self._characters += len(extract.text)
+        return extract.text
+
+
 def document_text(data: str, param: str) -> str:
-    """Read a PDF or a text file, given in base64 or as a data URL, or raise `Unreadable`."""
-    content = file_bytes(data, param)
-    if _PDF_HEADER.match(content):
-        text, fault = _PDFS.read(content)
-        if fault:
-            raise Unreadable(fault, param)
-        return text
-    return _plain_text(content, param)
+    """Read a document that comes alone."""
+    return DocumentReader().read(data, param)
 
 
 def file_bytes(data: str, param: str) -> bytes:
@@ -95,45 +113,3 @@ def _plain_text(content: bytes, param: str) -> str:
         if "\0" not in text:
             return text
     raise Unreadable("the file is neither a PDF nor text", param)
-
-
-class _Extract(NamedTuple):
-    text: str = ""
-    fault: str | None = None
-
-
-def _extract(content: bytes) -> _Extract:
-    import pypdf  # slow to import, and rarely needed
-
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # its complaints quote the user's file
-    try:
-        pages = [page.extract_text().strip() for page in pypdf.PdfReader(io.BytesIO(content)).pages]
-    except (pypdf.errors.FileNotDecryptedError, pypdf.errors.DependencyError):
-        return _Extract(fault="the PDF is encrypted")
-    except Exception:  # a damaged file makes pypdf raise built-in errors of every kind
-        return _Extract(fault="the PDF is damaged")
-    if not any(pages):
-        return _Extract(fault="the PDF has no text layer, as is usual for a scan")
-    return _Extract("\n\n".join(filter(None, pages)))
-
-
-class _RecentPdfs:
-    """Extraction takes seconds, and a conversation sends its PDFs again with every turn."""
-
-    def __init__(self) -> None:
-        self._extracts: OrderedDict[bytes, _Extract] = OrderedDict()  # by digest, the oldest first
-        self._lock = threading.Lock()
-
-    def read(self, content: bytes) -> _Extract:
-        digest = hashlib.sha256(content).digest()
-        extract = self._extracts.get(digest) or _extract(content)
-        with self._lock:
-            self._extracts[digest] = extract
-            self._extracts.move_to_end(digest)
-            characters = sum(len(each.text) for each in self._extracts.values())
-            while characters > _REMEMBERED_CHARACTERS or len(self._extracts) > _REMEMBERED_PDFS:
-                characters -= len(self._extracts.popitem(last=False)[1].text)
-        return extract
-
-
-_PDFS = _RecentPdfs()

@@ -21,6 +21,9 @@ MAX_CHOICES = 1024  # of all a request's prompts
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 20
+MAX_PDF_SECONDS = 60  # of CPU for one; a request begins no other once its PDFs have taken as long
+MAX_PDF_MEMORY = 2**30
+MAX_PDF_CHARACTERS = 16_000_000  # of all a request's PDFs
 
 
 class OverLimit(InvalidRequest):

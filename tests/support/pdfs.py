@@ -27,3 +27,13 @@ def pdf(*pages, password=None, cipher="RC4-128"):
         writer.encrypt(password, "owner", algorithm=cipher)
     writer.write(file := io.BytesIO())
     return base64.b64encode(file.getvalue()).decode()
+
+
+def packed_pdf(content):
+    """One page that is drawn by `content`, compressed."""
+    writer = PdfWriter(clone_from=io.BytesIO(base64.b64decode(pdf(""))))
+    stream = StreamObject()
+    stream.set_data(content)
+    writer.pages[0].replace_contents(stream.flate_encode())
+    writer.write(file := io.BytesIO())
+    return base64.b64encode(file.getvalue()).decode()

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from wire.body import Body, Items
-from wire.choices_body import ChoicesBody, GrammarFormat, TextFormat
+from wire.choices.body import ChoicesBody, GrammarFormat, TextFormat
 from wire.limits import MAX_LOGPROBS
 from wire.openai import MAX_INT32
 from wire.request import Effort, Json
-from wire.tool_rules import ToolName, no_parameters
+from wire.tools.rules import ToolName, no_parameters
 
 _BY_TYPE = Field(discriminator="type")
 

@@ -3,14 +3,14 @@
 from wire.body import check_lengths, validate
 from wire.chat import body as chat
 from wire.chat.encode import ChatEncoder
-from wire.chat.history import neutral_message
-from wire.choices_body import GrammarFormat, refuse_fields
-from wire.custom_tools import custom_tool
+from wire.chat.history import neutral_messages
+from wire.choices.body import GrammarFormat, refuse_fields
 from wire.dialect import Exchange, ServedModel
 from wire.errors import InvalidRequest, Unsupported
 from wire.limits import check_request
 from wire.request import Conversation, Json, Request, Thinking, Tool, ToolChoice
-from wire.tool_rules import check_tools
+from wire.tools.custom import custom_tool
+from wire.tools.rules import check_tools
 
 _REFUSED_FIELDS = {
     "functions": "use tools",
@@ -53,7 +53,7 @@ def decode(raw: Json, served: ServedModel) -> Exchange:
 
 
 def _conversation(body: chat.ChatBody) -> Conversation:
-    messages = tuple(neutral_message(m, f"messages.{i}") for i, m in enumerate(body.messages))
+    messages = neutral_messages(body.messages)
     if body.continue_final_message and (messages[-1].role != "assistant" or messages[-1].calls):
         message = "continue_final_message needs a last assistant message with no tool calls"
         raise InvalidRequest(message, param="continue_final_message")
@@ -90,7 +90,8 @@ def _tool_choice(body: chat.ChatBody) -> ToolChoice:
         return ToolChoice(choice, parallel=body.parallel_tool_calls)
     if not isinstance(choice, chat.AllowedToolsChoice):
         return ToolChoice("required", (choice.tool.name,), parallel=False)
-    mode, names = choice.allowed_tools.mode, tuple(t.tool.name for t in choice.allowed_tools.tools)
+    mode = choice.allowed_tools.mode
+    names = tuple(dict.fromkeys(each.tool.name for each in choice.allowed_tools.tools))
     if mode == "auto" and not names:
         return ToolChoice("none")
     return ToolChoice(mode, names, body.parallel_tool_calls)

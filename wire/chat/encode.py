@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from wire import events as ev
 from wire.chat.calls import Call
-from wire.choices_reply import ChoicesReply, finish_reason
+from wire.choices.reply import ChoicesReply, finish_reason
 from wire.compact_json import dumps
 from wire.dialect import ServedModel
 from wire.extension import extension

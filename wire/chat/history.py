@@ -4,12 +4,17 @@ from typing import assert_never
 
 from wire.chat import body as chat
 from wire.compact_json import dumps_text
-from wire.custom_tools import wrap_input
-from wire.documents import Unreadable, as_lines, document_text, notice, titled
+from wire.documents import DocumentReader, Unreadable, as_lines, notice, titled
 from wire.request import Image, Message, ToolCall
+from wire.tools.custom import wrap_input
 
 
-def neutral_message(message: chat.ChatMessage, param: str) -> Message:
+def neutral_messages(messages: list[chat.ChatMessage]) -> tuple[Message, ...]:
+    documents = DocumentReader()
+    return tuple(_message(each, f"messages.{i}", documents) for i, each in enumerate(messages))
+
+
+def _message(message: chat.ChatMessage, param: str, documents: DocumentReader) -> Message:
     match message:
         case chat.SystemMessage(content=str(text)):
             return Message("system", _content(text), name=message.name)
@@ -18,12 +23,14 @@ def neutral_message(message: chat.ChatMessage, param: str) -> Message:
         case chat.UserMessage(content=str(text)):
             return Message("user", _content(text), name=message.name)
         case chat.UserMessage(content=list(parts)):
-            read = (_part(part, f"{param}.content.{i}") for i, part in enumerate(parts))
+            read = (_part(part, f"{param}.content.{i}", documents) for i, part in enumerate(parts))
             return Message("user", _content(*read), name=message.name)
         case chat.AssistantMessage():
             return _assistant_message(message)
-        case chat.ToolMessage(content=content):
-            result = [content] if isinstance(content, str) else as_lines(map(_result_part, content))
+        case chat.ToolMessage(content=str(text)):
+            return Message("tool", _content(text), call_id=message.tool_call_id)
+        case chat.ToolMessage(content=list(parts)):
+            result = as_lines(_result_part(part, documents) for part in parts)
             return Message("tool", _content(*result), call_id=message.tool_call_id)
         case chat.FunctionMessage():
             return Message("tool", _content(message.content), call_id=_legacy_id(message.name))
@@ -34,7 +41,7 @@ def _content(*parts: str | Image) -> tuple[str | Image, ...]:
     return tuple(filter(None, parts))
 
 
-def _part(part: chat.Part, param: str) -> str | Image:
+def _part(part: chat.Part, param: str, documents: DocumentReader) -> str | Image:
     match part:
         case chat.TextPart():
             return part.text
@@ -43,13 +50,13 @@ def _part(part: chat.Part, param: str) -> str | Image:
         case chat.FilePart(file=file):
             if file.file_data is None:
                 raise Unreadable("only file_data can be read, not a file_id", f"{param}.file")
-            return titled(document_text(file.file_data, f"{param}.file.file_data"), file.filename)
+            return titled(documents.read(file.file_data, f"{param}.file.file_data"), file.filename)
     assert_never(part)
 
 
-def _result_part(part: chat.Part) -> str | Image:
+def _result_part(part: chat.Part, documents: DocumentReader) -> str | Image:
     try:
-        return _part(part, "")
+        return _part(part, "", documents)
     except Unreadable as error:
         return notice("document", error.reason)
 

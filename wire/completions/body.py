@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Discriminator, Field, Tag
 
 from wire.body import Items
-from wire.choices_body import ChoicesBody
+from wire.choices.body import ChoicesBody
 from wire.limits import MAX_LOGPROBS
 from wire.openai import MAX_INT32
 

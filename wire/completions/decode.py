@@ -3,7 +3,7 @@
 from typing import cast
 
 from wire.body import validate
-from wire.choices_body import refuse_fields
+from wire.choices.body import refuse_fields
 from wire.completions.body import CompletionBody
 from wire.completions.encode import CompletionEncoder
 from wire.dialect import Exchange, ServedModel

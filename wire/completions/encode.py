@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from wire import events as ev
-from wire.choices_reply import ChoicesReply, finish_reason
+from wire.choices.reply import ChoicesReply, finish_reason
 from wire.compact_json import dumps
 from wire.completions.logprobs import LogprobTable
 from wire.dialect import ServedModel

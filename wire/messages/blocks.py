@@ -6,7 +6,7 @@ from pydantic import Discriminator, Field, Tag
 
 from wire.body import Body, Items
 from wire.request import Json
-from wire.tool_rules import ToolName
+from wire.tools.rules import ToolName
 
 BY_TYPE = Field(discriminator="type")
 

@@ -4,7 +4,7 @@ A tool result is never refused: an agent replays it for ever, and could not get 
 """
 
 from wire.body import validate
-from wire.documents import Unreadable, as_lines, document_text, notice, titled
+from wire.documents import DocumentReader, Unreadable, as_lines, notice, titled
 from wire.errors import InvalidRequest, Unsupported
 from wire.messages import blocks
 from wire.messages.toolbox import Toolbox
@@ -13,18 +13,24 @@ from wire.request import Image
 _Attachment = blocks.Document | blocks.SearchResult
 
 
-def user_parts(block: blocks.Text | blocks.Image | _Attachment, param: str) -> list[str | Image]:
+def user_parts(
+    block: blocks.Text | blocks.Image | _Attachment, param: str, documents: DocumentReader
+) -> list[str | Image]:
     if isinstance(block, blocks.Text | blocks.Image):
         return [_plain_part(block)]
     if block.citations and block.citations.enabled:
         raise Unsupported(f"{param}.citations: not supported", param=f"{param}.citations")
-    return _attachment_parts(block, param)
+    return _attachment_parts(block, param, documents)
 
 
-def result_parts(result: blocks.ToolResult, toolbox: Toolbox) -> list[str | Image]:
+def result_parts(
+    result: blocks.ToolResult, toolbox: Toolbox, documents: DocumentReader
+) -> list[str | Image]:
     if isinstance(result.content, str):
         return [_with_status(result.content, result)]
-    parts = as_lines(part for block in result.content for part in _result_block(block, toolbox))
+    parts = as_lines(
+        part for block in result.content for part in _result_block(block, toolbox, documents)
+    )
     if parts and isinstance(parts[0], str):
         return [_with_status(parts[0], result), *parts[1:]]
     return [_with_status("", result), *parts]
@@ -36,7 +42,9 @@ def _with_status(text: str, result: blocks.ToolResult) -> str:
     return f"Still running: {text}" if result.status == "running" else text
 
 
-def _result_block(block: blocks.ResultBlock, toolbox: Toolbox) -> list[str | Image]:
+def _result_block(
+    block: blocks.ResultBlock, toolbox: Toolbox, documents: DocumentReader
+) -> list[str | Image]:
     match block:
         case blocks.Text():
             return [block.text]
@@ -47,7 +55,7 @@ def _result_block(block: blocks.ResultBlock, toolbox: Toolbox) -> list[str | Ima
         case blocks.Opaque():
             return [notice(block.type)]
     try:
-        return _attachment_parts(block, "")
+        return _attachment_parts(block, "", documents)
     except Unreadable as error:
         return [notice("document", error.reason)]
 
@@ -68,7 +76,9 @@ def _plain_part(block: blocks.Text | blocks.Image) -> str | Image:
     return Image(f"data:{source.media_type};base64,{source.data}")
 
 
-def _attachment_parts(block: _Attachment, param: str) -> list[str | Image]:
+def _attachment_parts(
+    block: _Attachment, param: str, documents: DocumentReader
+) -> list[str | Image]:
     if isinstance(block, blocks.SearchResult):
         text = "\n".join(passage.text for passage in block.content)
         return [titled(text, f"{block.title} ({block.source})")]
@@ -77,7 +87,7 @@ def _attachment_parts(block: _Attachment, param: str) -> list[str | Image]:
         case blocks.TextSource(data=text) | blocks.ContentSource(content=str(text)):
             return [titled(text, title)]
         case blocks.Base64Source(data=data):
-            return [titled(document_text(data, f"{param}.source.data"), title)]
+            return [titled(documents.read(data, f"{param}.source.data"), title)]
         case blocks.ContentSource(content=list(inner)):
             heading = [titled("", title).rstrip()] if title else []
             return [*heading, *map(_plain_part, inner)]

@@ -9,6 +9,7 @@ import re
 from dataclasses import replace
 
 from wire.compact_json import dumps_text
+from wire.documents import DocumentReader
 from wire.messages import blocks, body
 from wire.messages.content import result_parts, user_parts
 from wire.messages.signatures import carried_reasoning
@@ -20,13 +21,13 @@ _BILLING_BLOCK = re.compile(r"x-anthropic-billing-header:(?:\s*+[^\s=;]++=[^;\n]
 
 
 def neutral_messages(request: body.CountBody, toolbox: Toolbox) -> list[Message]:
-    turns = request.messages
+    turns, documents = request.messages, DocumentReader()
     last_user = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=0)
     messages = [_system_message(_system_prompt(request.system))]
     for index, turn in enumerate(turns):
         param = f"messages.{index}.content"
         if isinstance(turn, body.UserTurn):
-            messages += _user_messages(turn, toolbox, param)
+            messages += _user_messages(turn, toolbox, documents, param)
         elif isinstance(turn, body.AssistantTurn):
             messages.append(_assistant_message(turn))
         else:
@@ -78,15 +79,17 @@ def _system_message(texts: list[str]) -> Message:
     return Message("system", _content("\n\n".join(filter(None, texts))))
 
 
-def _user_messages(turn: body.UserTurn, toolbox: Toolbox, param: str) -> list[Message]:
+def _user_messages(
+    turn: body.UserTurn, toolbox: Toolbox, documents: DocumentReader, param: str
+) -> list[Message]:
     if isinstance(turn.content, str):
         return [Message("user", _content(turn.content))]
     messages = []
     for index, block in enumerate(turn.content):
         if isinstance(block, blocks.ToolResult):
-            result = _content(*result_parts(block, toolbox))
+            result = _content(*result_parts(block, toolbox, documents))
             messages.append(Message("tool", result, call_id=block.tool_use_id))
-        elif parts := _content(*user_parts(block, f"{param}.{index}")):
+        elif parts := _content(*user_parts(block, f"{param}.{index}", documents)):
             messages.append(Message("user", parts))
     return messages or [Message("user")]
 

@@ -1,14 +1,14 @@
 """The content blocks of a reply: each one's frames, and what it adds up to."""
 
-import json
 from abc import ABC, abstractmethod
 
-from wire.brace_holder import BraceHolder
 from wire.compact_json import dumps
+from wire.embedded_json import parse_embedded
 from wire.ids import new_id
 from wire.messages.signatures import sign
 from wire.request import Json
 from wire.sse import Frame
+from wire.tools.braces import BraceHolder
 
 _DELTA = "content_block_delta"
 
@@ -92,7 +92,13 @@ class ToolUseBlock(Block):
         return {"type": "tool_use", "id": self._id, "name": self._name, "input": {}}
 
     def whole(self) -> Json:
-        return {**self.empty(), "input": json.loads("".join(self._pieces) or "{}")}
+        text = "".join(self._pieces) or "{}"
+        try:
+            arguments = parse_embedded(text)
+        except ValueError:
+            # Too deep, or a number too large. This is Claude Code's wrapping, which we read back.
+            arguments = {"__unparsedToolInput": {"raw": text, "len": len(text)}}
+        return {**self.empty(), "input": arguments}
 
     def extend(self, text: str) -> Frame:
         self._pieces.append(text)

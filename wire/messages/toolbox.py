@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from wire.compact_json import dumps_text
 from wire.errors import InvalidRequest, Unsupported
-from wire.limits import check_expansion
 from wire.messages import body
 from wire.messages.blocks import ToolDefinition
 from wire.messages.client_tools import known_tool
 from wire.request import Tool, ToolChoice
-from wire.tool_rules import check_tools
+from wire.tools.late import Describer
+from wire.tools.rules import check_tools
 
 _NEEDS_SCREENSHOTS = ("computer_", "browser_toolset_")
 
@@ -28,7 +28,7 @@ class Toolbox:
         self._declared = {tool.name: tool for tool in declared}
         self._loaded = {tool.name: tool for tool in declared if not tool.deferred}
         self._removed: set[str] = set()
-        self._described = 0  # characters
+        self._describer = Describer("messages")
 
     def load(self, name: str) -> str:
         """Make a tool callable, and return the text that tells the model so."""
@@ -37,11 +37,7 @@ class Toolbox:
             return f"The tool {name} is no longer available."
         self._loaded.setdefault(name, tool)
         self._removed.discard(name)
-        spelt = {"name": name, "description": tool.description, "parameters": tool.parameters}
-        text = f"You can now call this tool: {dumps_text(spelt)}"
-        self._described += len(text)
-        check_expansion(self._described, "messages")
-        return text
+        return f"You can now call this tool: {self._describer.describe(tool)}"
 
     def define(self, definition: ToolDefinition, param: str) -> str:
         tool = self._read(definition, param)

@@ -83,9 +83,8 @@ def _outlives_compaction(item: Json) -> bool:
 
 
 def item_page(items: list[Json], page: Page) -> Json:
-    items = [
-        item for item in items if item["type"] != "compaction_trigger"
-    ]  # an order, not content
+    # A trigger is an order, and not content.
+    items = [item for item in items if item["type"] != "compaction_trigger"]
     if page.order == "desc":
         items.reverse()
     if page.after is not None:

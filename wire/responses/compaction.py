@@ -3,18 +3,18 @@
 A compaction item is a sealed list of ordinary input items, so reading one needs no stored state.
 """
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import takewhile
 
-from wire.body import Body, validate
+from wire.body import Body, Items, validate
 from wire.compact_json import dumps_text
 from wire.documents import notice
+from wire.embedded_json import EmbeddedJson
 from wire.errors import InvalidRequest
 from wire.request import Conversation, Json, Message, Request, Sampling
 from wire.responses.body import as_json
-from wire.responses.items import AdditionalTools, Compaction, Item, MessageItem
+from wire.responses.items import AdditionalTools, Compaction, Item, MessageItem, Placed
 from wire.responses.sealed import seal, unseal
 
 _INSTRUCTION = """\
@@ -32,7 +32,7 @@ _CONTEXT_PER_RETAINED_CHARACTER = 2  # an eighth of the context, at four charact
 
 
 class _Contents(Body):
-    items: list[Item]
+    items: Items[Item]
 
 
 def summary_request(
@@ -83,18 +83,18 @@ def pack(retained: list[Json], summary: str, *, cut: bool) -> str:
     return seal(dumps_text([*retained, message]))
 
 
-def expand(items: list[Item], field: str) -> Iterator[tuple[str, Item]]:
-    """Each item and its place in the body, with what a compaction holds in place of it."""
-    for index, item in enumerate(items):
-        for inner in _unpack(item) if isinstance(item, Compaction) else (item,):
-            yield f"{field}.{index}", inner
+def expand(items: Iterable[Placed]) -> Iterator[Placed]:
+    """The items, with what each compaction holds in place of it."""
+    embedded = EmbeddedJson()
+    for param, item in items:
+        for inner in _unpack(item, embedded) if isinstance(item, Compaction) else (item,):
+            yield param, inner
 
 
-def _unpack(item: Compaction) -> list[Item]:
+def _unpack(item: Compaction, embedded: EmbeddedJson) -> list[Item]:
     try:
-        return validate(
-            _Contents, {"items": json.loads(unseal(item.encrypted_content) or "")}
-        ).items
-    except (ValueError, RecursionError, InvalidRequest):
+        items = embedded.parse(unseal(item.encrypted_content) or "")
+        return validate(_Contents, {"items": items}).items
+    except (ValueError, InvalidRequest):
         # An agent can't repair its history, so an error here would end the session for good.
         return [MessageItem(role="user", content=_FOREIGN)]

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from wire.body import Body, check_lengths, validate
+from wire.body import Body, Items, check_lengths, validate
 from wire.dialect import Exchange, ServedModel
 from wire.errors import InvalidRequest, Unsupported
-from wire.limits import check_request
+from wire.limits import MAX_MESSAGES, OverLimit, check_request
 from wire.request import (
     Conversation,
     Json,
@@ -29,7 +29,7 @@ from wire.responses.body import (
 )
 from wire.responses.encode import CompactEncoder, ReplyEncoder, TriggerEncoder
 from wire.responses.history import read_history
-from wire.responses.items import AdditionalTools, CompactionTrigger, Item
+from wire.responses.items import AdditionalTools, CompactionTrigger, Item, Placed
 from wire.responses.resource import new_compaction, new_response
 from wire.responses.toolbox import Toolbox
 
@@ -38,7 +38,7 @@ Earlier = Sequence[Json] | None
 
 
 class _Inherited(Body):
-    previous_response_id: list[Item]
+    previous_response_id: Items[Item]
 
 
 def decode_response(raw: Json, served: ServedModel, earlier: Earlier = None) -> Exchange:
@@ -82,21 +82,34 @@ def decode_compact(raw: Json, served: ServedModel, earlier: Earlier = None) -> E
     return Exchange(_summary_request(conversation, body, served), encoder, stream=False)
 
 
-def _placed_items(body: PromptBody, earlier: Earlier) -> list[tuple[str, Item]]:
-    """Every item of the prompt, with the field that an error in it is blamed on."""
+def _placed_items(body: PromptBody, earlier: Earlier) -> list[Placed]:
+    """Every item of the prompt: those that it inherits, its own, and what compactions hold."""
     if body.previous_response_id and earlier is None:
         raise chain.previous_not_found(body.previous_response_id)
-    older = validate(_Inherited, {"previous_response_id": chain.inherited(earlier or ())})
-    given = body.items()
-    return [
-        *compaction.expand(older.previous_response_id, "previous_response_id"),
-        *compaction.expand(given[:-1] if _asks_for_compaction(given) else given, "input"),
-    ]
+    given, inherited = body.items(), chain.inherited(earlier or ())
+    _check_total(len(inherited) + len(given))
+    older = validate(_Inherited, {"previous_response_id": inherited}).previous_response_id
+    newer = given[:-1] if _asks_for_compaction(given) else given
+    placed = [*_place(older, "previous_response_id"), *_place(newer, "input")]
+    expanded = list(compaction.expand(placed))
+    _check_total(len(expanded))
+    return expanded
 
 
-def _read_conversation(
-    body: PromptBody, items: list[tuple[str, Item]]
-) -> tuple[Conversation, Toolbox]:
+def _place(items: list[Item], field: str) -> list[Placed]:
+    return [(f"{field}.{index}", item) for index, item in enumerate(items)]
+
+
+def _check_total(items: int) -> None:
+    if items > MAX_MESSAGES:
+        raise OverLimit(
+            f"input: there are {items:,} items with those of previous_response_id and of "
+            f"compactions, and the most is {MAX_MESSAGES:,}",
+            param="input",
+        )
+
+
+def _read_conversation(body: PromptBody, items: list[Placed]) -> tuple[Conversation, Toolbox]:
     _refuse_stored_state(body)
     leading = [
         item.tools

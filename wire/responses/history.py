@@ -8,10 +8,9 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from wire.compact_json import dumps_text
-from wire.custom_tools import wrap_input
-from wire.documents import Unreadable, document_text, notice, titled
+from wire.documents import DocumentReader, Unreadable, notice, titled
 from wire.errors import InvalidRequest
-from wire.request import Image, Message, Role, Tool, ToolCall
+from wire.request import Image, Message, Role, ToolCall
 from wire.responses.items import (
     AdditionalTools,
     CallOutput,
@@ -25,6 +24,7 @@ from wire.responses.items import (
     OpaquePart,
     OutputPart,
     Part,
+    Placed,
     ReasoningItem,
     RefusalPart,
     SearchCall,
@@ -33,40 +33,46 @@ from wire.responses.items import (
 )
 from wire.responses.sealed import unseal
 from wire.responses.toolbox import SEARCH, Address, Toolbox
+from wire.tools.custom import wrap_input
 
 Content = tuple[str | Image, ...]
 
 
-def read_history(items: Iterable[tuple[str, Item]], toolbox: Toolbox) -> tuple[Message, ...]:
-    """Each item comes with its place in the body. Tools declared on the way join `toolbox`."""
-    pieces = [piece for param, item in items if (piece := _read_item(item, param, toolbox))]
-    return tuple(_join_assistant_turns(pieces))
+def read_history(items: Iterable[Placed], toolbox: Toolbox) -> tuple[Message, ...]:
+    """Tools declared on the way join `toolbox`."""
+    documents = DocumentReader()
+    read = (_read_item(item, param, toolbox, documents) for param, item in items)
+    return tuple(_join_assistant_turns(filter(None, read)))
 
 
-def _read_item(item: Item, param: str, toolbox: Toolbox) -> Message | None:
+def _read_item(
+    item: Item, param: str, toolbox: Toolbox, documents: DocumentReader
+) -> Message | None:
     match item:
         case MessageItem():
             role: Role = "system" if item.role == "developer" else item.role
-            return Message(role, _message_content(item.content, f"{param}.content"))
+            return Message(role, _message_content(item.content, f"{param}.content", documents))
         case ReasoningItem():
             reasoning = _reasoning(item)
             return Message("assistant", reasoning=reasoning) if reasoning else None
         case FunctionCall() | CustomCall() | SearchCall():
             return Message("assistant", calls=(_call(item, toolbox),))
         case CallOutput():
-            return Message("tool", _output_content(item.output, param), call_id=item.call_id)
+            return Message(
+                "tool", _output_content(item.output, param, documents), call_id=item.call_id
+            )
         case SearchOutput():
-            found = _describe(toolbox.add_late(item.tools)) or "No tools were found."
+            found = toolbox.add_late(item.tools) or "No tools were found."
             return Message("tool", (found,), call_id=item.call_id)
         case AdditionalTools():
-            added = _describe(toolbox.add_late(item.tools))
+            added = toolbox.add_late(item.tools)
             return Message("system", (added,)) if added else None
         case CompactionTrigger():
             raise InvalidRequest(f"{param}: {item.type} must be the last item", param=param)
     raise InvalidRequest(f"{param}: a compaction can't hold another", param=param)
 
 
-def _join_assistant_turns(pieces: list[Message]) -> Iterator[Message]:
+def _join_assistant_turns(pieces: Iterable[Message]) -> Iterator[Message]:
     for is_assistant, neighbours in groupby(pieces, lambda piece: piece.role == "assistant"):
         if not is_assistant:
             yield from neighbours
@@ -101,36 +107,32 @@ def _call(item: FunctionCall | CustomCall | SearchCall, toolbox: Toolbox) -> Too
     return ToolCall(item.call_id, toolbox.name_of(address), arguments)
 
 
-def _describe(tools: list[Tool]) -> str:
-    schemas = [
-        dumps_text({"name": t.name, "description": t.description, "parameters": t.parameters})
-        for t in tools
-    ]
-    return "\n".join(["You can now call these tools as well:", *schemas]) if tools else ""
-
-
-def _message_content(content: str | list[Part], param: str) -> Content:
+def _message_content(content: str | list[Part], param: str, documents: DocumentReader) -> Content:
     if isinstance(content, str):
         return (content,)
-    return tuple(_read_part(part, f"{param}.{index}") for index, part in enumerate(content))
+    return tuple(
+        _read_part(part, f"{param}.{index}", documents) for index, part in enumerate(content)
+    )
 
 
-def _output_content(output: str | list[OutputPart], param: str) -> Content:
+def _output_content(
+    output: str | list[OutputPart], param: str, documents: DocumentReader
+) -> Content:
     if isinstance(output, str):
         return (output,)
-    return tuple(_read_output_part(part, param) for part in output)
+    return tuple(_read_output_part(part, param, documents) for part in output)
 
 
-def _read_output_part(part: OutputPart, param: str) -> str | Image:
+def _read_output_part(part: OutputPart, param: str, documents: DocumentReader) -> str | Image:
     if isinstance(part, OpaquePart):
         return notice(part.type)
     try:
-        return _read_part(part, param)
+        return _read_part(part, param, documents)
     except Unreadable as error:
         return notice(part.type.removeprefix("input_"), error.reason)
 
 
-def _read_part(part: Part, param: str) -> str | Image:
+def _read_part(part: Part, param: str, documents: DocumentReader) -> str | Image:
     match part:
         case TextPart():
             return part.text
@@ -139,7 +141,7 @@ def _read_part(part: Part, param: str) -> str | Image:
         case ImagePart(image_url=str(url)):
             return Image(url, part.detail)
         case FilePart(file_data=str(data)):
-            return titled(document_text(data, f"{param}.file_data"), part.filename)
+            return titled(documents.read(data, f"{param}.file_data"), part.filename)
         case ImagePart():
             raise Unreadable("an image needs image_url; file_id is not supported", param)
     raise Unreadable("a file needs file_data; file_id and file_url are not supported", param)

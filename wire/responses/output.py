@@ -3,11 +3,10 @@
 `open`, any number of `add`, then `close`. An item that is never closed has no `.done` event.
 """
 
-import json
 from abc import ABC, abstractmethod
 from typing import Literal
 
-from wire.custom_tools import InputUnwrapper
+from wire.embedded_json import parse_embedded
 from wire.events import Candidate, ScoredToken
 from wire.ids import new_id
 from wire.request import Json
@@ -16,6 +15,7 @@ from wire.responses.sealed import seal
 from wire.responses.stream import Stream
 from wire.responses.toolbox import Address
 from wire.sse import Frame
+from wire.tools.custom import InputUnwrapper
 
 Status = Literal["in_progress", "completed", "incomplete"]
 
@@ -232,8 +232,8 @@ class SearchCall(Call):
 
     def _arguments(self) -> object:
         try:
-            return json.loads(self.text)
-        except (ValueError, RecursionError):
+            return parse_embedded(self.text)
+        except ValueError:
             return self.text  # the client's complaint tells the model what it got wrong
 
 

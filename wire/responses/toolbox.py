@@ -4,13 +4,14 @@ A name is given when its tool is first declared and never changes, so a longer h
 everything as the shorter one did.
 """
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 from typing import Literal
 
-from wire.custom_tools import custom_tool
 from wire.errors import InvalidRequest, Unsupported
+from wire.limits import MAX_TOOLS, OverLimit, check_count
 from wire.request import Lark, Regex, Tool, ToolChoice
 from wire.responses.tools import (
     AllowedTools,
@@ -26,9 +27,12 @@ from wire.responses.tools import (
     ToolSearch,
     is_hosted,
 )
-from wire.tool_rules import check_tools, no_parameters
+from wire.tools.custom import custom_tool
+from wire.tools.late import Describer
+from wire.tools.rules import check_tools, no_parameters
 
 _DEFAULT_NAMESPACE = "functions"  # Codex's calls to its members may leave it out
+_LATE_HEADING = "You can now call these tools as well:"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +57,9 @@ class Toolbox:
     def __init__(self, declarations: list[Declaration]) -> None:
         self._tools: dict[Address, Tool] = {}
         self._addresses: dict[str, Address] = {}
+        # What a choice's type and name stand for.
+        self._names_of: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        self._describer = Describer("input")
         offered = list(_flatten(declarations))
         # With no search to find it by, a tool that was kept back could never be called.
         searchable = any(address == SEARCH for address, _ in offered)
@@ -68,16 +75,14 @@ class Toolbox:
     def tools(self) -> tuple[Tool, ...]:
         return tuple(self._tools.values())
 
-    def add_late(self, declarations: list[Declaration]) -> list[Tool]:
-        """Make tools callable without changing the prompt's head. The caller describes them."""
-        added = []
+    def add_late(self, declarations: list[Declaration]) -> str:
+        """Make tools callable without changing the prompt's head, and return the text to say so."""
+        descriptions = []
         for address, tool in _flatten(declarations):
-            known = self._tools.get(address)
-            if known is None or known.deferred:
-                added.append(self._add(address, replace(tool, deferred=True)))
-            else:
-                added.append(known)
-        return added
+            if address not in self._tools or self._tools[address].deferred:
+                self._add(address, replace(tool, deferred=True))
+            descriptions.append(self._describer.describe(self._tools[address]))
+        return "\n".join([_LATE_HEADING, *descriptions]) if descriptions else ""
 
     def name_of(self, address: Address) -> str:
         """History may call tools that are no longer declared."""
@@ -91,53 +96,52 @@ class Toolbox:
         if isinstance(choice, str):
             chosen = ToolChoice(choice, None, parallel)
         elif isinstance(choice, AllowedTools):
+            check_count(choice.tools, MAX_TOOLS, "tool_choice.tools")
             names = dict.fromkeys(name for tool in choice.tools for name in self._resolve(tool))
             chosen = ToolChoice(choice.mode, tuple(names), parallel)
         elif names_forced := self._resolve(choice):
-            chosen = ToolChoice("required", names_forced, parallel=False)
+            chosen = ToolChoice("required", tuple(names_forced), parallel=False)
         else:
             message = f"tool_choice: this server can't run the tool {choice.type!r}"
             raise Unsupported(message, param="tool_choice")
         check_tools(self.tools, chosen)
         return ToolChoice("none", None, parallel) if chosen.names == () else chosen
 
-    def _add(self, address: Address, tool: Tool) -> Tool:
-        name = self._tools[address].name if address in self._tools else self._free_name(address)
-        self._addresses[name] = address
+    def _add(self, address: Address, tool: Tool) -> None:
+        name = self._tools[address].name if address in self._tools else self._enrol(address)
         self._tools[address] = replace(tool, name=name)
-        return self._tools[address]
+        if len(self._tools) > MAX_TOOLS:
+            message = f"tools: with namespaces and the history, the most is {MAX_TOOLS:,}"
+            raise OverLimit(message, param="tools")
 
-    def _free_name(self, address: Address) -> str:
-        if address.spelling not in self._addresses:
-            return address.spelling
+    def _enrol(self, address: Address) -> str:
+        """Name a new tool. The SDK's `tool_choice` has no `namespace`, so either name finds it."""
         numbered = (f"{address.spelling}_{number}" for number in count(2))
-        return next(name for name in numbered if name not in self._addresses)
+        name = next(n for n in chain([address.spelling], numbered) if n not in self._addresses)
+        self._addresses[name] = address
+        for alias in {address.name, address.spelling}:
+            self._names_of[address.kind, alias].append(name)
+        if address.namespace:
+            self._names_of["namespace", address.namespace].append(name)
+        return name
 
-    def _resolve(self, reference: Reference) -> tuple[str, ...]:
+    def _resolve(self, reference: Reference) -> Sequence[str]:
         match reference:
             case NamedTool():
-                found = self._find(Address(reference.type, reference.name, reference.namespace))
+                wanted = Address(reference.type, reference.name, reference.namespace)
+                if wanted in self._tools:
+                    return [self._tools[wanted].name]
+                names = self._names_of.get((reference.type, wanted.spelling))
             case NamedNamespace():
-                found = [known for known in self._tools if known.namespace == reference.name]
+                names = self._names_of.get((reference.type, reference.name))
             case ToolSearch() if SEARCH in self._tools:
-                found = [SEARCH]
+                return [self._tools[SEARCH].name]
             case _:
-                return ()
-        if not found:
-            assert not isinstance(reference, ToolSearch)
-            message = f"tool_choice: no {reference.type} tool named {reference.name!r} is declared"
-            raise InvalidRequest(message, param="tool_choice")
-        return tuple(self._tools[address].name for address in found)
-
-    def _find(self, wanted: Address) -> list[Address]:
-        """The SDK's `tool_choice` has no `namespace`, so a member goes by either of its names."""
-        if wanted in self._tools:
-            return [wanted]
-        return [
-            known
-            for known in self._tools
-            if known.kind == wanted.kind and wanted.spelling in (known.name, known.spelling)
-        ]
+                return []
+        if not names:
+            message = f"no {reference.type} tool named {reference.name!r:.80} is declared"
+            raise InvalidRequest(f"tool_choice: {message}", param="tool_choice")
+        return names
 
 
 def _flatten(declarations: Iterable[Declaration]) -> Iterator[tuple[Address, Tool]]:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from wire.body import Body, Items
 from wire.request import Json
-from wire.tool_rules import ToolName
+from wire.tools.rules import ToolName
 
 
 class FunctionTool(Body):

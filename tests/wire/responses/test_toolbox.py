@@ -12,6 +12,7 @@ from tests.support.responses import (
     user,
     whole,
 )
+from wire import limits
 from wire.errors import InvalidRequest
 from wire.request import Lark, Regex, ToolChoice
 
@@ -161,3 +162,17 @@ def test_a_choice_that_can_not_be_met_is_refused(tools, choice, named):
     with pytest.raises(InvalidRequest, match=named) as refusal:
         conversation(tools=tools, tool_choice=choice)
     assert refusal.value.param == "tool_choice"
+
+
+def test_finding_a_large_tool_again_and_again_is_limited(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BODY_BYTES", 10_000)
+    large = function("f", description="x" * 1000)
+    found = {"type": "tool_search_output", "tools": [function("f")] * 3}
+    assert len(conversation(tools=[large], input=[found] * 3).messages) == 3
+    with pytest.raises(limits.OverLimit, match=r"^input: its references stand for over"):
+        conversation(tools=[large], input=[found] * 4)
+
+
+def test_a_choice_names_no_more_tools_than_a_request_may_have():
+    with pytest.raises(limits.OverLimit, match=r"^tool_choice\.tools: there are 4,097"):
+        conversation(tools=[READ], tool_choice=allowed("auto", *[function("read")] * 4097))

@@ -5,6 +5,7 @@ import re
 from enum import Enum, auto
 
 from wire.compact_json import dumps_text
+from wire.embedded_json import parse_embedded
 from wire.request import Lark, Regex, Tool
 
 _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
@@ -76,8 +77,8 @@ class InputUnwrapper:
             return ""
         arguments = "".join(self._held)
         try:
-            fields = json.loads(arguments)
-        except (ValueError, RecursionError):
+            fields = parse_embedded(arguments)
+        except ValueError:
             return arguments
         match fields:
             case {"input": str(text)}:

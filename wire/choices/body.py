@@ -1,4 +1,4 @@
-"""The request fields that chat and completions, the two dialects with choices, have in common."""
+"""The request fields that chat and completions share."""
 
 from collections.abc import Mapping
 from typing import Annotated, Literal

@@ -1,0 +1,1 @@
+"""What chat and completions, the two dialects with choices, have in common."""

@@ -1,0 +1,85 @@
+"""Runs the child for each PDF that has not been seen lately, a few at a time."""
+
+import hashlib
+import json
+import signal
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from pathlib import Path
+from typing import NamedTuple
+
+from wire.errors import Overloaded
+from wire.limits import MAX_PDF_CHARACTERS, MAX_PDF_MEMORY, MAX_PDF_SECONDS
+
+MAX_RUNNING = 4
+MAX_ADMITTED = 24  # each holds one of the server's 40 threads, and other requests need the rest
+
+_CHILD = Path(__file__).with_name("child.py")
+_CRASHES = (-signal.SIGSEGV, -signal.SIGABRT)
+_REMEMBERED_PDFS = 1024
+_REMEMBERED_CHARACTERS = 2 * MAX_PDF_CHARACTERS
+
+
+class Extract(NamedTuple):
+    text: str = ""
+    fault: str | None = None
+    seconds: float = 0.0  # of CPU
+
+
+class Extractor:
+    """Extraction takes seconds, and a conversation sends its PDFs again with every turn."""
+
+    def __init__(self) -> None:
+        self._recent: OrderedDict[bytes, Extract] = OrderedDict()  # by digest, the oldest first
+        self._lock = threading.Lock()
+        self._admitted = threading.Semaphore(MAX_ADMITTED)
+        self._running = threading.Semaphore(MAX_RUNNING)
+
+    def recall(self, content: bytes) -> Extract | None:
+        digest = _digest(content)
+        with self._lock:
+            if digest in self._recent:
+                self._recent.move_to_end(digest)
+            return self._recent.get(digest)
+
+    def extract(self, content: bytes) -> Extract:
+        if not self._admitted.acquire(blocking=False):
+            raise Overloaded(f"{MAX_ADMITTED} PDFs are waiting to be read, which is the most.")
+        try:
+            with self._running:
+                extract = _run_child(content)
+        finally:
+            self._admitted.release()
+        self._remember(_digest(content), extract)
+        return extract
+
+    def _remember(self, digest: bytes, extract: Extract) -> None:
+        with self._lock:
+            self._recent[digest] = extract
+            characters = sum(len(each.text) for each in self._recent.values())
+            while characters > _REMEMBERED_CHARACTERS or len(self._recent) > _REMEMBERED_PDFS:
+                characters -= len(self._recent.popitem(last=False)[1].text)
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()
+
+
+def _run_child(content: bytes) -> Extract:
+    limits = (MAX_PDF_SECONDS, MAX_PDF_MEMORY, MAX_PDF_CHARACTERS)
+    child = subprocess.run(
+        [sys.executable, "-P", _CHILD, *map(str, limits)],
+        input=content,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,  # pypdf's complaints quote the user's file
+        start_new_session=True,  # Ctrl-C lets running requests finish
+    )
+    if child.returncode == -signal.SIGPROF:
+        fault = f"the PDF takes over {MAX_PDF_SECONDS} s to read"
+        return Extract(fault=fault, seconds=MAX_PDF_SECONDS)
+    if child.returncode in _CRASHES:
+        return Extract(fault="the PDF crashed its reader", seconds=MAX_PDF_SECONDS)
+    child.check_returncode()
+    return Extract(**json.loads(child.stdout))

@@ -1,0 +1,1 @@
+"""Tools and their calls, as far as every dialect treats them alike."""
