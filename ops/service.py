@@ -32,7 +32,7 @@ from model.text.text_model import TextModel
 from ops.console.server.actor import ConsoleActor
 from ops.metrics import Metrics
 from ops.roles import role_for
-from ops.settings import DEFAULT_MODEL, DEFAULT_MODEL_SAMPLING, Settings
+from ops.settings import DEFAULT_MODEL, DEFAULT_MODEL_SAMPLING, Settings, misspelt_variables
 from ops.storage import storage_for
 
 logger = logging.getLogger("tercet")
@@ -127,8 +127,6 @@ class Service:
             async with open_gateway(settings) as gateway:
                 yield gateway
             return
-        if stray := sorted(name for name in settings.model_fields_set if "upstream_" in name):
-            raise StartupError(f"--{stray[0].replace('_', '-')} needs --upstream.")
         logger.info("Loading %s", settings.model)
         blueprint = await trio.to_thread.run_sync(self._draw, settings, abandon_on_cancel=True)
         async with open_engine(blueprint) as engine:
@@ -138,6 +136,8 @@ class Service:
     async def run(self, address: str | None = None) -> None:
         """Serve until cancelled. Any failure ends the process, as nothing useful would be left."""
         _allow_many_connections()
+        for variable, meant in misspelt_variables():
+            logger.warning("%s is not a setting, and is ignored; did you mean %s?", variable, meant)
         try:
             async with self.console.opened(address):
                 await self.serve_model(address)

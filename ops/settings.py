@@ -2,9 +2,10 @@
 
 import difflib
 import json
+import os
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -41,7 +42,7 @@ _BATCH_LIMITS = BatchLimits()
 # Read from a file, a key ends with a newline, which no client would send.
 Key = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Secret = Annotated[str, StringConstraints(strip_whitespace=True, min_length=16)]
-Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
 class OperatorDefaults(BaseModel):
@@ -145,13 +146,13 @@ class Settings(BaseSettings):
     """The most memory for KV, such as 4GiB, for each rank; a CPU touches it only when used."""
     kv_disk: ByteSize = Field(ByteSize(0), ge=0)
     """Keep up to this much of the prefix cache on disk, such as 10GiB, to outlive a restart."""
-    cache_dir: Folder = Field(default_factory=lambda: user_cache_path("tercet"))
+    cache_dir: Location = Field(default_factory=lambda: user_cache_path("tercet"))
     """Where quantized weights and the disk's prefix cache go; by default in ~/.cache."""
     speculate: bool = True
     """Guess tokens that repeat the context, and check several in one step; on a CPU alone."""
     format: str | None = None
     """The tool-call syntax, if not the one detected."""
-    chat_template: Path | None = None
+    chat_template: Location | None = None
     """A Jinja file to use instead of the model's template."""
     tool_aliases: bool = True
     """Map a DeepSeek model's near misses for a shell tool's name and keys to the declared ones."""
@@ -187,7 +188,7 @@ class Settings(BaseSettings):
     """The most replies that may queue; past it, a request gets a 429."""
     max_sockets: PositiveInt = 1024
     """The most WebSockets that one key may have open; past it, a handshake gets a 429."""
-    data_dir: Folder = Field(default_factory=lambda: user_data_path("tercet"))
+    data_dir: Location = Field(default_factory=lambda: user_data_path("tercet"))
     """Where files, batches and responses are stored; by default in ~/.local/share."""
     database: str | None = Field(None, repr=False)
     """A PostgreSQL URL to store them in instead, which replicas can share."""
@@ -213,13 +214,13 @@ class Settings(BaseSettings):
     """debug adds /health and /metrics, and exceptions' messages, which may quote a prompt."""
     console: bool = True
     """Let `tercet console` attach, by a Unix socket that only this user can open."""
-    console_dir: Folder | None = None
+    console_dir: Location | None = None
     """The folder for that socket; by default the user's runtime folder, or the systemd unit's."""
     console_history: ByteSize = Field(
         default_factory=lambda given: ByteSize((16 if given.get("upstream") else 64) * 2**20), ge=0
     )
     """Memory for the console's finished requests: 64MiB, or 16MiB in a gateway; 0 keeps none."""
-    console_capture: Folder | None = None
+    console_capture: Location | None = None
     """A folder in which to keep finished requests too, prompts included, across restarts."""
     console_capture_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(256 * 2**20)
     """The most that the capture may hold; the oldest requests go first."""
@@ -233,7 +234,7 @@ def load_settings(**flags: Any) -> Settings:
     path = flags.get("config") or variables.get("config")
     from_file = _read_toml(Path(path).expanduser()) if path else {}
     try:
-        return Settings(**(from_file | variables | flags))
+        settings = Settings(**(from_file | variables | flags))
     except ValidationError as error:
         problem = error.errors()[0]
         name, *inner = map(str, problem["loc"])
@@ -241,7 +242,21 @@ def load_settings(**flags: Any) -> Settings:
             origin = "--" + name.replace("_", "-")
         else:
             origin = f"TERCET_{name.upper()}" if name in variables else f"{name} in {path}"
-        raise StartupError(": ".join([origin, *inner, problem["msg"]]) + ".") from None
+        cause = problem["msg"].removeprefix("Value error, ")
+        raise StartupError(": ".join([origin, *inner, cause]) + ".") from None
+    stray = sorted(name for name in settings.model_fields_set if name.startswith("upstream_"))
+    if stray and settings.upstream is None:
+        raise StartupError(f"--{stray[0].replace('_', '-')} needs --upstream.")
+    return settings
+
+
+def misspelt_variables() -> Iterator[tuple[str, str]]:
+    """Each variable that is nearly a setting's, with that one. The rest may be other programs'."""
+    for variable in os.environ:
+        prefix, _, name = variable.lower().partition("_")
+        if prefix == "tercet" and name not in Settings.model_fields:
+            for close in difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0.75):
+                yield variable, f"TERCET_{close.upper()}"
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -253,10 +268,16 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise StartupError(f"Can't read the settings file {path}: {error.strerror}.") from None
     except ValueError as error:
         raise StartupError(f"The settings file {path} is not valid TOML: {error}.") from None
-    values = {key.replace("-", "_"): value for key, value in table.items()}
-    for key in values:
-        if key not in Settings.model_fields:
-            close = difflib.get_close_matches(key, Settings.model_fields, n=1)
+    values = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in Settings.model_fields:
+            close = difflib.get_close_matches(name.lower(), Settings.model_fields, n=1)
             hint = f"did you mean {close[0]}?" if close else "see `tercet serve --help`."
             raise StartupError(f"{path} has the unknown setting {key!r}; {hint}")
+        if name == "config":
+            raise StartupError(f"{path} sets config, but one settings file can't name another.")
+        if name in values:
+            raise StartupError(f"{path} sets {name} twice.")
+        values[name] = value
     return values

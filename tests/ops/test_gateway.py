@@ -2,7 +2,6 @@ import pytest
 
 from model.errors import StartupError
 from ops.gateway import Chooser, api_root, draw_gateway, open_gateway
-from ops.service import Service
 from ops.settings import Settings
 from tests.support.upstreams import MockUpstream, Whole
 from wire.upstream.flavours import ModelCard
@@ -65,15 +64,6 @@ def test_a_model_is_never_guessed(required, preferred, cards):
 def test_settings_that_cannot_work_are_refused(settings, words):
     with pytest.raises(StartupError, match=words):
         draw_gateway(Settings(upstream="http://mock.test", **settings))
-
-
-async def test_an_upstream_setting_needs_an_upstream():
-    with pytest.RaisesGroup(
-        pytest.RaisesExc(StartupError, match="--upstream-api needs --upstream"),
-        allow_unwrapped=True,
-        flatten_subgroups=True,
-    ):
-        await Service(Settings(upstream_api="completions")).serve_model()
 
 
 async def test_a_model_with_no_tokenizer_is_the_upstreams_name_for_it(caplog):

@@ -5,7 +5,7 @@ import pytest
 from model.errors import StartupError
 from ops import startup
 from ops.cli import create_cli
-from ops.settings import DEFAULT_MODEL, Settings, load_settings
+from ops.settings import DEFAULT_MODEL, Settings, load_settings, misspelt_variables
 
 TOML = 'port = 1\nhost = "file"\nkv-memory = "2GiB"\n\n[defaults]\ntemperature = 0.5\n'
 
@@ -60,6 +60,11 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
         ({}, {}, 'quantize = "int3"', r"quantize in .*t\.toml: Input should be"),
         ({}, {}, "prot = 1", "unknown setting 'prot'; did you mean port"),
         ({}, {}, "port 1", "not valid TOML: .*line 1"),
+        ({}, {}, "Port = 1", "unknown setting 'Port'; did you mean port"),
+        ({}, {}, "kv-disk = 1\nkv_disk = 2", "sets kv_disk twice"),
+        ({}, {}, 'config = "other.toml"', "can't name another"),
+        ({"peers": "nowhere"}, {}, None, "^--peers: 'nowhere' is not a replica's URL"),
+        ({"upstream_api": "completions"}, {}, None, "--upstream-api needs --upstream"),
         ({"config": "absent.toml"}, {}, None, "absent.toml: No such file"),
     ],
 )
@@ -74,6 +79,21 @@ def test_a_wrong_value_is_named_with_its_origin(
     with pytest.raises(StartupError, match=message) as failure:
         load_settings(**flags)
     assert "\n" not in str(failure.value)
+
+
+def test_a_misspelt_variable_is_noticed_and_others_are_not(monkeypatch):
+    for name in ("APIKEY", "KV_MEM", "API_KEY", "URL", "SERVICE_HOST", "PORT_8000_TCP"):
+        monkeypatch.setenv(f"TERCET_{name}", "1")
+    assert dict(misspelt_variables()) == {
+        "TERCET_APIKEY": "TERCET_API_KEY",
+        "TERCET_KV_MEM": "TERCET_KV_MEMORY",
+    }
+
+
+def test_a_tilde_is_the_home_folder_in_every_path():
+    names = ("chat_template", "cache_dir", "data_dir", "console_dir", "console_capture")
+    settings = load_settings(**dict.fromkeys(names, "~/x"))
+    assert {getattr(settings, name) for name in names} == {Path.home() / "x"}
 
 
 def test_the_manual_lists_every_setting():
