@@ -2,10 +2,9 @@
 
 import logging
 import os
-import resource
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import NoReturn
 
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 from actors.engine import Blueprint, LocalEngine, open_engine
 from actors.ingress.access import Access, Keys
 from actors.ingress.app import App
+from actors.ingress.capacity import raise_descriptor_limit
 from actors.ingress.render import RenderRoutes
 from actors.ingress.routes import Routes
 from actors.ingress.sockets.gate import Gate
@@ -36,8 +36,6 @@ from ops.settings import DEFAULT_MODEL, DEFAULT_MODEL_SAMPLING, Settings, misspe
 from ops.storage import storage_for
 
 logger = logging.getLogger("tercet")
-
-_OPEN_FILES = 2**16
 
 
 def draw_blueprint(settings: Settings) -> Blueprint:
@@ -135,7 +133,7 @@ class Service:
 
     async def run(self, address: str | None = None) -> None:
         """Serve until cancelled. Any failure ends the process, as nothing useful would be left."""
-        _allow_many_connections()
+        raise_descriptor_limit()
         for variable, meant in misspelt_variables():
             logger.warning("%s is not a setting, and is ignored; did you mean %s?", variable, meant)
         try:
@@ -152,15 +150,6 @@ class Service:
         self.console.drain()
         if self.routes.loaded is not None:
             await self.routes.loaded.drain(seconds)
-
-
-def _allow_many_connections() -> None:
-    """The usual soft limit, 1,024, is below what the queue and the sockets may hold."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def exit_with(cause: object) -> NoReturn:
