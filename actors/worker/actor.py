@@ -17,6 +17,7 @@ import trio
 
 from actors.channel import Channel
 from actors.messages import ToScheduler, WorkerLost, WorkerReady
+from actors.worker.effort import Effort
 from model.errors import StartupError
 from model.protocol import (
     Abandon,
@@ -36,6 +37,9 @@ from wire.errors import Unavailable
 logger = logging.getLogger("tercet.worker")
 
 _MAX_BACKOFF_SECONDS = 30.0
+_LEAST_LOAD_PATIENCE = 120.0  # seconds without progress
+_STACK_SECONDS = 1.0
+_STACK_LINES = 12
 
 
 class LinkBroken(Exception):
@@ -45,7 +49,10 @@ class LinkBroken(Exception):
 class Link(Protocol):
     async def send(self, message: ToWorker) -> None: ...
 
-    async def receive(self) -> FromWorker: ...
+    async def receive(self) -> FromWorker:
+        """Nothing is lost if this is cancelled."""
+
+    def effort(self) -> Effort: ...
 
 
 OpenLink = Callable[[], AbstractAsyncContextManager[Link]]
@@ -73,6 +80,7 @@ class WorkerActor:
         self._orders = orders
         self._scheduler = scheduler
         self._step_timeout = step_timeout
+        self._load_patience = max(step_timeout, _LEAST_LOAD_PATIENCE)
         self._plans_in_flight = 0
         self._told_to_restart = False
         self._epoch = 0
@@ -103,6 +111,7 @@ class WorkerActor:
         return WorkerStatistics(self._alive, self._epoch, self._busy_seconds)
 
     def restart(self) -> None:
+        """This does nothing while there is no worker, as a new one is on its way."""
         self._told_to_restart = True
         self._serving.cancel()
 
@@ -145,7 +154,7 @@ class WorkerActor:
     async def _greet(self, link: Link) -> Ready:
         try:
             await link.send(self._launch)
-            answer = await link.receive()
+            answer = await self._await_load(link)
         except LinkBroken as error:
             raise StartupError(f"The model's process ended while loading: {error}.") from None
         if isinstance(answer, Refused):
@@ -153,15 +162,36 @@ class WorkerActor:
         assert isinstance(answer, Ready)
         return answer
 
+    async def _await_load(self, link: Link) -> FromWorker:
+        """Wait for as long as the worker is seen to work."""
+        seconds, earlier = self._load_patience, Effort()
+        while True:
+            with trio.move_on_after(seconds):
+                return await link.receive()
+            if not (effort := link.effort()).shows_progress(earlier, seconds):
+                break
+            earlier = effort
+        with trio.move_on_after(_STACK_SECONDS):
+            await link.send(ShowStack(next(self._question_ids)))
+            if isinstance(report := await link.receive(), Report):
+                innermost = report.text.splitlines()[-_STACK_LINES:]
+                logger.error("The worker is stuck at: %s", " ".join(map(str.strip, innermost)))
+        raise StartupError(
+            f"The model's process hung while loading: for {seconds:g} s it neither computed nor "
+            "read. If its storage can be that slow, raise --step-timeout."
+        )
+
     async def _serve(self, link: Link, ready: Ready) -> None:
+        # Before any wait: from the moment that it is alive, `restart` must find this scope.
+        self._serving, self._plans_in_flight = trio.CancelScope(), 0
         self._alive, self._told_to_restart = True, False
         await self._scheduler.send(WorkerReady(self._epoch, ready))
         try:
-            # Two tasks, or a large plan and a large result could each wait on the other's pipe.
-            async with trio.open_nursery() as nursery:
-                self._serving, self._plans_in_flight = nursery.cancel_scope, 0
-                nursery.start_soon(self._write_orders, link)
-                nursery.start_soon(self._read_results, link)
+            with self._serving:
+                # Two tasks, or a large plan and a large result could each wait on the other's pipe.
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._write_orders, link)
+                    nursery.start_soon(self._read_results, link)
             if trio.current_time() >= self._serving.deadline:
                 logger.error("A step took over %g s; starting another worker.", self._step_timeout)
         except* LinkBroken as broken:

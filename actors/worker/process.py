@@ -1,5 +1,6 @@
 """The child process that holds the weights, and the pipes that lead to it."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -11,10 +12,14 @@ import msgspec
 import trio
 
 from actors.worker.actor import LinkBroken
+from actors.worker.effort import Effort, effort_of
 from model.children import own_path_first
 from model.protocol import HEADER, Control, FromWorker, ToWorker, pack
 
+logger = logging.getLogger("tercet.worker")
+
 _EXIT_SECONDS = 1.0
+_KILL_SECONDS = 30.0  # hundreds of gigabytes take a while to give back
 
 
 class ProcessLink:
@@ -40,19 +45,22 @@ class ProcessLink:
             raise LinkBroken(await self._cause_of_death()) from None
 
     async def receive(self) -> FromWorker:
-        (length,) = HEADER.unpack(await self._read(HEADER.size))
-        message: FromWorker = self._decoder.decode(await self._read(length))
+        await self._fill(HEADER.size)
+        end = HEADER.size + HEADER.unpack_from(self._buffer)[0]
+        await self._fill(end)
+        message: FromWorker = self._decoder.decode(self._buffer[HEADER.size : end])
+        del self._buffer[:end]
         return message
 
-    async def _read(self, count: int) -> bytearray:
+    def effort(self) -> Effort:
+        return effort_of(self._process.pid)
+
+    async def _fill(self, count: int) -> None:
         while len(self._buffer) < count:
             data = await self._results.receive_some()
             if not data:
                 raise LinkBroken(await self._cause_of_death())
             self._buffer += data
-        wanted = self._buffer[:count]
-        del self._buffer[:count]
-        return wanted
 
     async def _cause_of_death(self) -> str:
         with trio.move_on_after(_EXIT_SECONDS):
@@ -80,11 +88,16 @@ async def open_process() -> AsyncIterator[ProcessLink]:
         try:
             yield ProcessLink(process, plans, control, results)
         finally:
-            # It holds nothing that must be saved, and a step may take seconds.
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # its other ranks too
-            with trio.CancelScope(shield=True):
-                await process.wait()
+            await _kill(process)  # it holds nothing that must be saved, and a step may take seconds
+
+
+async def _kill(process: trio.Process) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)  # its other ranks too
+    with trio.move_on_after(_KILL_SECONDS, shield=True):
+        await process.wait()
+        return
+    logger.error("Worker %d outlives SIGKILL: it is stuck in a driver or on a disk.", process.pid)
 
 
 async def _spawn(descriptors: tuple[int, ...]) -> trio.Process:

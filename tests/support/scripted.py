@@ -14,6 +14,7 @@ import msgspec
 import trio
 
 from actors.worker.actor import LinkBroken
+from actors.worker.effort import Effort
 from model.protocol import (
     Abandon,
     Admit,
@@ -111,6 +112,8 @@ class ScriptedWorker:
         self.prompts = []  # the text of each admission
         self.sequences = {}
         self.starts = 0
+        self.load_seconds = 0.0
+        self.load_stalls_after = math.inf  # seconds
         self.before_step = lambda plan: None  # may call `kill`
         self.withholds = lambda admit: False  # as when a grammar is still compiling
         self.fails = lambda admit: False
@@ -256,6 +259,11 @@ class _Link:
         self._worker = worker
         self._send, self._receive = trio.open_memory_channel(math.inf)
         self._step, self._computing = None, trio.CancelScope()
+        self._opened = trio.current_time()
+        self._loaded = self._opened + worker.load_seconds
+
+    def effort(self):
+        return Effort(min(trio.current_time() - self._opened, self._worker.load_stalls_after))
 
     def close(self):
         self._receive.close()
@@ -274,6 +282,8 @@ class _Link:
 
     async def receive(self):
         worker = self._worker
+        if trio.current_time() < self._loaded:
+            await trio.sleep_until(self._loaded)
         try:
             message = await self._receive.receive()
         except trio.ClosedResourceError:

@@ -1,0 +1,67 @@
+"""The worker's process as the server sees it: its pipe, its effort and its end."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import trio
+import trio.testing
+
+from actors.worker import process
+from actors.worker.effort import Effort, effort_of
+from model.protocol import Report, pack
+
+# It runs each line that it is sent, and says when it has.
+CHILD = "import sys, time\nfor line in sys.stdin: exec(line); print(flush=True)"
+PARENT = f"import subprocess, sys; subprocess.run([sys.executable, '-S', '-c', {CHILD!r}])"
+
+
+@pytest.mark.parametrize(
+    ("work", "progress"),
+    [
+        ("pass", False),
+        (
+            "while time.process_time() < 0.25: pass",
+            True,
+        ),
+        ("file = open('/dev/zero', 'rb'); sum(len(file.read(2**12)) for _ in range(2**9))", True),
+        ("kept = b'x' * 2**22", True),
+    ],
+    ids=["nothing", "computing", "reading", "filling memory"],
+)
+def test_the_work_of_a_grandchild_is_seen(work, progress):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-S", "-c", PARENT], **pipes) as parent:
+        efforts = []
+        for line in ("pass", work):
+            print(line, file=parent.stdin, flush=True)
+            assert parent.stdout.readline() == "\n"
+            efforts.append(effort_of(parent.pid))
+    assert efforts[1].shows_progress(efforts[0], seconds=20) == progress
+
+
+def test_a_thread_that_polls_is_no_progress():
+    assert not Effort(30.1, 2**30 + 5000, 2**30).shows_progress(Effort(30, 2**30, 2**30), 120)
+
+
+async def test_a_wait_that_is_given_up_in_mid_message_loses_nothing(autojump_clock):
+    its_end, results = trio.testing.memory_stream_one_way_pair()
+    link, data = process.ProcessLink(None, None, None, results), pack(Report(1, "whole"))
+    for byte in data[:-1]:
+        await its_end.send_all(bytes([byte]))
+        with trio.move_on_after(1):
+            await link.receive()
+    await its_end.send_all(data[-1:] + pack(Report(2, "next")))
+    assert [await link.receive(), await link.receive()] == [Report(1, "whole"), Report(2, "next")]
+
+
+async def test_a_worker_that_cannot_be_killed_is_left_behind(autojump_clock, monkeypatch, caplog):
+    async def spawn(descriptors):
+        return SimpleNamespace(pid=-1, wait=trio.sleep_forever)
+
+    monkeypatch.setattr(process, "_spawn", spawn)
+    monkeypatch.setattr(process.os, "killpg", lambda pid, signal: None)
+    async with process.open_process():
+        pass
+    assert trio.current_time() == 30 and "outlives SIGKILL" in caplog.text
