@@ -22,6 +22,14 @@ class Submission:
     sampling: SamplingParams
 
     @property
+    def choices(self) -> range:
+        """They are numbered through the request: `n` of the first prompt, then of the next."""
+        return range(len(self.prompts) * self.job.request.n)
+
+    def prompt_index(self, choice: int) -> int:
+        return choice // self.job.request.n
+
+    @property
     def image_bytes(self) -> int:
         return sum(len(tile.pixels) for prompt in self.prompts for tile in prompt.tiles)
 

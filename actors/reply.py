@@ -6,7 +6,6 @@ so that usage counts exactly up to a stop string, and reasoning tokens are told 
 
 from collections.abc import Sequence
 
-from actors.job import Job
 from actors.messages import Chunk, Retired, Submission
 from model.protocol import Score
 from model.text.decoder import TokenDecoder
@@ -29,9 +28,9 @@ from wire.request import Conversation
 
 
 class Choice:
-    def __init__(self, index: int, job: Job, prompt: Prompt, text: TextModel) -> None:
-        request = job.request
-        source = request.sources[index // request.n]
+    def __init__(self, index: int, submission: Submission, text: TextModel) -> None:
+        request, prompt_index = submission.job.request, submission.prompt_index(index)
+        source, prompt = request.sources[prompt_index], submission.prompts[prompt_index]
         if isinstance(source, Conversation):
             self.parser = ReplyParser(
                 index,
@@ -48,7 +47,7 @@ class Choice:
         self._in_reasoning = self.parser.in_reasoning
         self._index = index
         self._text = text
-        self._raw = job.trace.raw[index]
+        self._raw = submission.job.trace.raw[index]
         self._echo = prompt if request.echo else None
         starts_text = isinstance(source, Conversation) and not source.continue_last
         self._decoder = TokenDecoder(text.vocabulary, starts_text=starts_text)
@@ -97,12 +96,8 @@ class Choice:
 class Reply:
     def __init__(self, submission: Submission, text: TextModel) -> None:
         self._job = submission.job
-        request, prompts = self._job.request, submission.prompts
-        self._choices = [
-            Choice(index, self._job, prompts[index // request.n], text)
-            for index in range(len(prompts) * request.n)
-        ]
-        self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        self._choices = [Choice(index, submission, text) for index in submission.choices]
+        self._prompt_tokens = sum(len(prompt.tokens) for prompt in submission.prompts)
         self._first_token: float | None = None
 
     @property

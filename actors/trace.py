@@ -29,8 +29,9 @@ class Mark(Enum):
 class Departure:
     """Where a prompt left the closest cached one."""
 
-    position: int  # tokens in common
-    cached: Sequence[int]  # how that one went on, if it did
+    position: int  # tokens taken from the cache
+    shared: int  # tokens in common, which are more where a model resumes only at snapshots
+    cached: Sequence[int]  # how that one went on after them, if it did
 
 
 @dataclass(eq=False, slots=True)

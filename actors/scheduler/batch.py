@@ -7,11 +7,11 @@ A sequence's blocks stay held until every plan that names it has returned.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from actors.job import Priority
 from actors.scheduler.budget import StepBudget
-from actors.scheduler.cache import Cache
+from actors.scheduler.cache import Cache, Lease
 from actors.scheduler.errands import Errands
 from actors.scheduler.imports import Imports
 from actors.scheduler.sequence import Sequence
@@ -36,10 +36,9 @@ class Batch:
         self._cache = cache
         self._errands = errands
         self._imports = imports
-        self._lookahead = ready.lookahead
+        self._worker = ready
         self._last_abandoned = -1
         self._max_running = max_running
-        self._max_in_flight = ready.max_plans_in_flight
         self._in_flight: deque[tuple[Plan, list[Sequence]]] = deque()
         self._released: list[int] = []  # the worker has yet to hear of these
 
@@ -54,7 +53,7 @@ class Batch:
             self._release(sequence)
 
     def plan(self, epoch: int, now: float) -> Plan | None:
-        if len(self._in_flight) >= self._max_in_flight or not self._make_room(now):
+        if len(self._in_flight) >= self._worker.max_plans_in_flight or not self._make_room(now):
             return None
         self._admit(now)
         shares = self.budget.share(self._next_group(), now)
@@ -63,7 +62,7 @@ class Batch:
             return None
         plan = Plan(epoch, self.steps, self._released, [], housekeeping, [])
         # Guesses may take the last free blocks, but never somebody's turn.
-        lookahead = 0 if self.waiting else self._lookahead
+        lookahead = self._worker.lookahead if all(s.job.paused for s in self.waiting) else 0
         for sequence, share in shares:
             if not sequence.known_to_worker:
                 plan.admit.append(sequence.admission())
@@ -105,6 +104,11 @@ class Batch:
             elif output.lost and sequence.plans_in_flight == 0:
                 self._requeue(sequence)
 
+    def gain_worker(self, ready: Ready) -> None:
+        """It may have found less memory than the one before."""
+        self._worker = ready
+        self.budget.max_tokens = ready.max_step_tokens
+
     def lose_worker(self, *, blame: bool) -> list[Sequence]:
         """Send everything back to the queue, and return what may have killed the worker."""
         flights = [sequences for _, sequences in self._in_flight]
@@ -142,14 +146,24 @@ class Batch:
     def _admit(self, now: float) -> None:
         # One that must wait holds up those behind it, unless they may take room that it may not.
         held_up = len(Priority)
-        for sequence in self._queue(now):
+        queue = self._queue(now)
+        stalled = {s.lease: s for s in self.running if s.waits_for_reader} if queue else {}
+        for sequence in queue:
             priority, reuse = sequence.job.caller.priority, not sequence.scores_prompt
             if priority >= held_up or self._imports.holds_back(sequence):
                 continue
-            if reuse and sequence.lease.match().pending:
+            if reuse and self._follows_another(sequence, stalled):
                 continue
             if not self._enter_by_force(sequence, reuse, now):
                 held_up = priority
+
+    def _follows_another(self, sequence: Sequence, stalled: Mapping[Lease, Sequence]) -> bool:
+        """Nobody waits for another's reader: such a leader leaves what it has to the cache."""
+        while leader := sequence.lease.match().leader:
+            if leader not in stalled:
+                return True
+            self._preempt(stalled[leader])
+        return False
 
     def _enter_by_force(self, sequence: Sequence, reuse: bool, now: float) -> bool:
         while not self._enter(sequence, reuse):

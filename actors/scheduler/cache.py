@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from actors.job import Caller
+from actors.trace import Departure
 from model.protocol import CacheOperation, Place, Ready
 from model.text.prompt import Prompt
+
+RIVAL_TOKENS = 64  # that a `Departure` quotes
 
 
 @dataclass(frozen=True, slots=True)
 class Match:
     tokens: int  # where the sequence could resume now; never at its end
-    pending: bool = False  # another sequence is about to compute more of it, so it pays to wait
+    leader: "Lease | None" = None  # is about to compute more of it, so it pays to wait
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +67,8 @@ class Lease(Protocol):
     def chunk_end(self, start: int, limit: int) -> int:
         """Choose where a chunk ends: at most at `limit`, and at `start` while it is loading."""
 
-    def rival(self, position: int) -> list[int]:
-        """How the closest cached prompt goes on where this one, just admitted, leaves it."""
+    def departure(self, position: int) -> Departure:
+        """Compare this prompt, just admitted at `position`, with the closest cached one."""
 
     def take_changes(self) -> tuple[list[int], list[CacheOperation]]:
         """Return the blocks and operations that the worker has not been told of yet."""

@@ -54,8 +54,8 @@ class Exports:
 
     def hold(self, sequence: Sequence) -> None:
         """Call this as soon as a sequence has let go of its KV, before anything can evict that."""
-        job, index = sequence.job, sequence.choice // sequence.job.request.n
-        consignment, prompt = job.caller.handover, sequence.submission.prompts[index]
+        job, index, prompt = sequence.job, sequence.prompt_index, sequence.prompt
+        consignment = job.caller.handover
         if not isinstance(consignment, Consignment) or job.aborted or index in consignment.offers:
             return
         if export := self._cache.export(prompt, job.caller):

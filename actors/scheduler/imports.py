@@ -22,7 +22,7 @@ from model.protocol import Ready, WriteKv
 
 logger = logging.getLogger("tercet.handover")
 
-Outcome = Literal["received", "unneeded", "refused", "failed", "abandoned"]
+Ending = Literal["received", "unneeded", "refused", "failed", "abandoned"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class ImportStatistics:
 
 class Imports:
     def __init__(self, worker: Ready, cache: Cache, errands: Errands) -> None:
-        self.outcomes = Counter[Outcome](dict.fromkeys(get_args(Outcome), 0))
+        self.outcomes = Counter[Ending](dict.fromkeys(get_args(Ending), 0))
         self._worker = worker
         self._cache = cache
         self._errands = errands
@@ -67,11 +67,10 @@ class Imports:
         if (arrival := _arrival_for(sequence)) is None or arrival.over:
             return True
         job, offer = sequence.job, arrival.offer
-        prompt = sequence.submission.prompts[sequence.choice // job.request.n]
         arrival.known_tokens = sequence.lease.match().tokens
         if sequence.scores_prompt or arrival.known_tokens >= offer.position:
             self.end(arrival, "unneeded")
-        elif (intake := self._cache.intake(prompt, job.caller, offer.position)) is None:
+        elif (intake := self._cache.intake(sequence.prompt, job.caller, offer.position)) is None:
             return False
         else:
             self._intakes[arrival], arrival.wanted = intake, intake.parts
@@ -85,7 +84,7 @@ class Imports:
         self._bytes_written += len(data)
         return errand
 
-    def end(self, arrival: Arrival, outcome: Outcome) -> None:
+    def end(self, arrival: Arrival, outcome: Ending) -> None:
         """Only the first outcome counts."""
         if arrival.over:
             return
@@ -120,5 +119,5 @@ def cached_tokens(sequence: Sequence) -> int:
 
 
 def _arrival_for(sequence: Sequence) -> Arrival | None:
-    claim, index = sequence.job.caller.handover, sequence.choice // sequence.job.request.n
-    return claim.arrivals.get(index) if isinstance(claim, Claim) else None
+    claim = sequence.job.caller.handover
+    return claim.arrivals.get(sequence.prompt_index) if isinstance(claim, Claim) else None

@@ -6,6 +6,7 @@ out another's prompts. An image is among the tokens, as `Prompt.cache_tokens` gi
 """
 
 from array import array
+from collections.abc import Sequence
 from hashlib import blake2b
 
 from actors.job import Caller
@@ -32,6 +33,11 @@ class Keys:
 
     def first(self, count: int) -> list[bytes]:
         return [self[index + 1] for index in range(count)]
+
+
+def common_length(ours: Sequence[int], theirs: Sequence[int]) -> int:
+    pairs = zip(ours, theirs, strict=False)
+    return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(ours), len(theirs)))
 
 
 def _digest(data: bytes) -> bytes:

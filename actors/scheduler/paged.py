@@ -13,16 +13,16 @@ from collections.abc import Collection, Iterable
 from itertools import islice, takewhile
 
 from actors.job import Caller, Priority
-from actors.scheduler.cache import CacheStatistics, Export, Intake, Match
-from actors.scheduler.keys import Keys
+from actors.scheduler.cache import RIVAL_TOKENS, CacheStatistics, Export, Intake, Match
+from actors.scheduler.keys import Keys, common_length
 from actors.scheduler.pool import Block, BlockPool, Contents
 from actors.scheduler.shelf import Shelf
+from actors.trace import Departure
 from model.protocol import CacheOperation, CopyBlock, LoadBlock, Place, Ready
 from model.text.prompt import Prompt
 
 # A popular prefix has thousands of continuations, and the best of them saves less than a block.
 _CONTINUATIONS_TRIED = 32
-_RIVAL_TOKENS = 64
 
 
 class PagedCache:
@@ -125,8 +125,8 @@ class PagedLease:
     def match(self) -> Match:
         shared = len(self._shared_blocks())
         _, extra = self._closest_continuation(shared)
-        pending = shared < self._sharable and self._yields_to_claim(shared + 1)
-        return Match(shared * self._size + max(extra, self._saved(shared) * self._size), pending)
+        leader = self._leader(shared + 1) if shared < self._sharable else None
+        return Match(shared * self._size + max(extra, self._saved(shared) * self._size), leader)
 
     def admit(self, *, reuse: bool) -> int | None:
         pool = self._cache.pool
@@ -151,7 +151,7 @@ class PagedLease:
         self._cache.shelf.touch(self._keys.first(len(shared) + saved))
         self._claimed = range(len(shared) + 1, self._sharable + 1)
         for count in self._claimed:
-            if not self._yields_to_claim(count):
+            if self._leader(count) is None:
                 self._cache.claims[self._keys[count]] = self
         self._computed = len(shared) * self._size
         return self._computed + saved * self._size + extra
@@ -168,15 +168,15 @@ class PagedLease:
         is_loading = self._operations and len(self._operations) > self._operations_per_step
         return start if is_loading else limit
 
-    def rival(self, position: int) -> list[int]:
+    def departure(self, position: int) -> Departure:
         index, pool = position // self._size, self._cache.pool
         closest, _ = self._closest_continuation(index)
         contents = closest.contents if closest else pool.newest_child(self._keys[index])
         tokens: list[int] = []
-        while contents and len(tokens) < self._size + _RIVAL_TOKENS:
+        while contents and len(tokens) < self._size + RIVAL_TOKENS:
             tokens += contents.tokens
             contents = pool.newest_child(contents.key)
-        return tokens[position % self._size :][:_RIVAL_TOKENS]
+        return Departure(position, position, tokens[position % self._size :][:RIVAL_TOKENS])
 
     def take_changes(self) -> tuple[list[int], list[CacheOperation]]:
         if self._blocks_told == len(self._blocks) and not self._operations:
@@ -237,7 +237,7 @@ class PagedLease:
         candidates = self._cache.pool.children(self._keys[index])
         for block, contents in islice(candidates, _CONTINUATIONS_TRIED):
             if longest < len(wanted) and contents.tokens[: longest + 1] == wanted[: longest + 1]:
-                best, longest = block, _common_length(wanted, contents.tokens)
+                best, longest = block, common_length(wanted, contents.tokens)
         return best, longest
 
     def _publish(self, index: int, end: int) -> None:
@@ -245,9 +245,10 @@ class PagedLease:
         contents = Contents(self._keys.through(index, end), parent, tuple(tokens))
         self._cache.pool.index(self._blocks[index], contents)
 
-    def _yields_to_claim(self, count: int) -> bool:
+    def _leader(self, count: int) -> "PagedLease | None":
+        """Who has claimed the first `count` blocks, unless we go before it."""
         leader = self._cache.claims.get(self._keys[count])
-        return leader is not None and leader._priority <= self._priority
+        return leader if leader and leader._priority <= self._priority else None
 
     def _drop_claim(self, count: int) -> None:
         if count in self._claimed and self._cache.claims.get(self._keys[count]) is self:
@@ -257,8 +258,3 @@ class PagedLease:
         if self._copy_source:
             self._cache.pool.release(self._copy_source)
             self._copy_source = None
-
-
-def _common_length(ours: tuple[int, ...], theirs: tuple[int, ...]) -> int:
-    pairs = zip(ours, theirs, strict=False)
-    return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(ours), len(theirs)))

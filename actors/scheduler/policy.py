@@ -105,8 +105,8 @@ class Scheduler:
             return
         self.imports.check(submission)
         sequences = []
-        for choice in range(len(submission.prompts) * n):
-            prompt = submission.prompts[choice // n]
+        for choice in submission.choices:
+            prompt = submission.prompts[submission.prompt_index(choice)]
             tokens = self.exports.tokens_to_compute(prompt, job.caller)
             lease = self._cache.lease(prompt, tokens, job.caller)
             id = next(self._sequence_ids)
@@ -135,7 +135,7 @@ class Scheduler:
     def gain_worker(self, worker: WorkerReady) -> None:
         self._epoch = worker.epoch
         self._cache.reset(worker.ready)
-        self._batch.budget.max_tokens = worker.ready.max_step_tokens  # it may have less memory
+        self._batch.gain_worker(worker.ready)
 
     def lose_worker(self, *, blame: bool) -> None:
         self._epoch = None

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from actors.job import Job
 from actors.messages import Chunk, Submission
 from actors.scheduler.cache import Lease
-from actors.trace import Departure, Mark
+from actors.trace import Mark
 from model.protocol import Admit, Advance, CacheOperation, Output, Score
+from model.text.prompt import Prompt
 from wire.events import FinishReason
 
 AGEING_SECONDS = 30.0
@@ -25,6 +26,8 @@ class Sequence:
     tokens: list[int]  # as the cache knows them
     lease: Lease
     context_length: int
+    prompt_index: int = field(init=False)
+    prompt: Prompt = field(init=False)
     prompt_length: int = field(init=False)
     max_length: int = field(init=False)
     job: Job = field(init=False)
@@ -48,6 +51,8 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.job = self.submission.job
+        self.prompt_index = self.submission.prompt_index(self.choice)
+        self.prompt = self.submission.prompts[self.prompt_index]
         self.last_served = self.job.arrived
         self.prompt_length = len(self.tokens)
         wanted = self.job.request.max_tokens
@@ -74,6 +79,11 @@ class Sequence:
         # Without credit it may not sample, but others may be waiting for its prefix.
         return max(0, length - self.job.paused - self.planned)
 
+    @property
+    def waits_for_reader(self) -> bool:
+        """It has gone as far as it can without credit."""
+        return self.job.paused and not self.gap and not self.plans_in_flight
+
     def rank(self, now: float) -> int:
         """Its priority, raised by the time for which it has been passed over. Lower goes first."""
         return max(0, self.job.caller.priority - int((now - self.last_served) / AGEING_SECONDS))
@@ -92,23 +102,22 @@ class Sequence:
         self.started, self.cached_tokens = now, self.planned
         self.job.trace.mark(Mark.STARTED, now)
         if self.choice == 0:
-            self.job.trace.departure = Departure(self.planned, self.lease.rival(self.planned))
+            self.job.trace.departure = self.lease.departure(self.planned)
 
     def admission(self) -> Admit:
         self.known_to_worker = True
         request = self.job.request
-        prompt = self.submission.prompts[self.choice // request.n]
         return Admit(
             sequence=self.id,
-            tokens=prompt.tokens[: self.prompt_length] + self.tokens[self.prompt_length :],
+            tokens=self.prompt.tokens[: self.prompt_length] + self.tokens[self.prompt_length :],
             prompt_length=self.prompt_length,
             sampling=self.submission.sampling,
             choice=self.choice,
-            constraint=self.submission.constraints[self.choice // request.n],
+            constraint=self.submission.constraints[self.prompt_index],
             logprobs=request.logprobs,
             score_prompt=self.scores_prompt,
             state=self.lease.state,
-            tiles=[tile for tile in prompt.tiles if tile.end > self.planned],
+            tiles=[tile for tile in self.prompt.tiles if tile.end > self.planned],
         )
 
     def advance(self, most: int, lookahead: int) -> tuple[Advance, list[CacheOperation]]:

@@ -11,9 +11,11 @@ resume there wait for it, unless their priority is higher, and take over if the 
 from collections.abc import Collection, Iterable
 
 from actors.job import Caller, Priority
-from actors.scheduler.cache import CacheStatistics, Export, Intake, Match
+from actors.scheduler.cache import RIVAL_TOKENS, CacheStatistics, Export, Intake, Match
 from actors.scheduler.keys import Keys
+from actors.scheduler.transcripts import Transcripts
 from actors.scheduler.vault import Snapshot, Vault
+from actors.trace import Departure
 from model.protocol import CacheOperation, CopyBlock, CopyState, Place, Ready
 from model.text.prompt import Prompt
 
@@ -25,6 +27,7 @@ class SnapshotCache:
         self.block_size = worker.block_size
         self.interval = interval
         self.vault = Vault(worker.num_blocks, worker.num_states)
+        self.transcripts = Transcripts(worker.block_size)
         self.claims: dict[SnapshotLease, dict[int, bytes]] = {}  # keys, by position
         self._worker = worker
 
@@ -48,8 +51,8 @@ class SnapshotCache:
         return Export(snapshot.position, places, lambda: self.vault.close(snapshot))
 
     def intake(self, prompt: Prompt, caller: Caller, position: int) -> Intake | None:
-        vault, size = self.vault, self.block_size
-        keys = Keys(self._worker, prompt.cache_tokens(), caller)
+        vault, size, tokens = self.vault, self.block_size, prompt.cache_tokens()
+        keys = Keys(self._worker, tokens, caller)
         known = self.furthest(keys, before=position)
         blocks = known.blocks[: known.position // size] if known else []
         lacking = range(len(blocks), -(-position // size))
@@ -64,7 +67,9 @@ class SnapshotCache:
         def close(written: Collection[int]) -> None:
             if len(written) == len(parts):
                 key = keys.through(index, position)
-                vault.keep(Snapshot(keys[index], key, position, state, blocks), landmark=True)
+                snapshot = Snapshot(keys[index], key, position, state, blocks)
+                self.transcripts.note(snapshot, keys, tokens)
+                vault.keep(snapshot, landmark=True)
             else:
                 vault.release_state(state)
             vault.release(blocks)
@@ -136,13 +141,14 @@ class SnapshotLease:
 
     def match(self) -> Match:
         position = snapshot.position if (snapshot := self._furthest()) else 0
-        pending = any(
-            position < claimed < len(self._tokens) and key == self._key(claimed)
+        leaders = (
+            leader
             for leader, claims in self._cache.claims.items()
             if leader.priority <= self.priority
             for claimed, key in claims.items()
+            if position < claimed < len(self._tokens) and key == self._key(claimed)
         )
-        return Match(position, pending)
+        return Match(position, next(leaders, None))
 
     def admit(self, *, reuse: bool) -> int | None:
         vault, needed = self._cache.vault, self._blocks_for(len(self._tokens))
@@ -184,8 +190,15 @@ class SnapshotLease:
         self._planned = min(limit, start - start % interval + interval, *stops)
         return self._planned
 
-    def rival(self, position: int) -> list[int]:
-        return []
+    def departure(self, position: int) -> Departure:
+        transcripts, rival, shared = self._cache.transcripts, self._furthest(), position
+        # One that it could have resumed at, and did not, is the reason before any other.
+        if rival is None or rival.position <= position:
+            snapshots = self._cache.vault.findable()
+            rival, shared = transcripts.closest(snapshots, self._keys, self._tokens[:-1])
+        if rival is None or shared < position:  # its source has been taken over, or flushed
+            return Departure(position, position, [])
+        return Departure(position, shared, transcripts.read(rival, shared, RIVAL_TOKENS))
 
     def take_changes(self) -> tuple[list[int], list[CacheOperation]]:
         blocks, self._blocks_told = self._blocks[self._blocks_told :], len(self._blocks)
@@ -209,7 +222,7 @@ class SnapshotLease:
         for snapshot in self._taken:
             vault.release_state(snapshot.state)
         if self._computed == self._planned:
-            vault.keep(self._snapshot(computed, self.state), landmark=True)
+            self._keep(self._snapshot(computed, self.state), landmark=True)
         else:
             vault.release_state(self.state)
         vault.release(self._blocks)
@@ -236,7 +249,11 @@ class SnapshotLease:
     def _publish(self, before: int) -> None:
         while self._taken and self._taken[0].position < before:
             snapshot = self._taken.pop(0)
-            self._cache.vault.keep(snapshot, landmark=snapshot.position in self._landmarks)
+            self._keep(snapshot, landmark=snapshot.position in self._landmarks)
+
+    def _keep(self, snapshot: Snapshot, *, landmark: bool) -> None:
+        self._cache.transcripts.note(snapshot, self._keys, self._tokens)
+        self._cache.vault.keep(snapshot, landmark=landmark)
 
     def _snapshot(self, position: int, state: int) -> Snapshot:
         parent, blocks = self._keys[position // self._size], self._blocks_for(position)

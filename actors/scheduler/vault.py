@@ -59,6 +59,10 @@ class Vault:
     def under(self, parent: bytes) -> Iterable[Snapshot]:
         return self._by_parent.get(parent, {}).values()
 
+    def findable(self) -> Iterator[Snapshot]:
+        """Roughly the newest first."""
+        return chain.from_iterable(reversed(s.values()) for s in reversed(self._by_parent.values()))
+
     def hold(self, blocks: list[int]) -> None:
         self._holders.update(blocks)
         self._refer(blocks)

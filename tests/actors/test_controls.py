@@ -37,7 +37,7 @@ async def test_a_trace_tells_where_the_prompt_left_the_closest_cached_one(text, 
         await run(pipeline, completion(first))
         await run(pipeline, completion(first[:shared] + "# something else"))
     departure = jobs[1].trace.departure
-    assert departure.position == shared
+    assert departure.position == departure.shared == shared
     assert text.vocabulary.decode(departure.cached) == first[shared:]
 
 
@@ -108,6 +108,17 @@ async def test_guessed_tokens_are_counted_and_stop_at_the_limit_or_a_stop_string
     assert limited[-1].speculation.accepted == limited[-1].speculation.proposed == 6 + 6 + 4
     assert stopped[-1].usage.completion_tokens == 5
     assert again[-1].usage.cached_tokens >= 5 + 19
+
+
+async def test_a_reader_that_has_stopped_costs_others_no_guesses(text, clock):
+    worker = ScriptedWorker(text, Endless("abcdefghij"), lookahead=6, step_seconds=0.01)
+    async with (
+        scripted_pipeline(worker, max_running=1) as pipeline,
+        pipeline.generate(completion("Stalled"), Caller("req_stalled")),
+    ):
+        await trio.sleep(5)
+        events = await run(pipeline, completion("Hello", max_tokens=20))
+    assert events[-1].speculation.accepted == 6 + 6 + 4
 
 
 async def test_restarts_that_were_asked_for_are_nobodys_fault(text, clock):

@@ -7,11 +7,12 @@ import pytest
 import trio
 
 from actors.job import Caller
+from actors.scheduler.keys import common_length
 from actors.scheduler.snapshots import INTERVAL
 from tests.support.harness import completion, run, scripted_pipeline, text_of
 from tests.support.scripted import Endless, ScriptedWorker
 from wire.events import Completed
-from wire.request import Conversation, Message, Request
+from wire.request import Conversation, Message, RawText, Request
 
 PROSE = "Pack my box with five dozen liquor jugs. " * 10
 
@@ -63,6 +64,47 @@ async def test_requests_that_arrive_together_compute_their_system_text_once(text
                 nursery.start_soon(run, pipeline, chat(question))
     own = len(prompt.tokens) - prompt.system_end
     assert worker.computed_tokens == prompt.system_end + 5 * own
+
+
+@pytest.mark.parametrize("num_states", [0, 16])
+async def test_nobody_waits_for_a_prompt_whose_reader_has_stopped(
+    text, clock, monkeypatch, num_states
+):
+    monkeypatch.setattr("actors.job.CREDIT", 2)
+    worker = ScriptedWorker(text, "Fine.", num_states=num_states, step_seconds=0.01)
+    # The short prompt's reply uses up the credit before the long one is computed.
+    two_prompts = Request((RawText("Hi"), RawText(PROSE)))
+    async with (
+        scripted_pipeline(worker) as pipeline,
+        pipeline.generate(two_prompts, Caller("req_slow")) as slow,
+    ):
+        await trio.sleep(5)
+        with trio.fail_after(1):
+            assert await cached(pipeline, completion(PROSE)) >= len(PROSE) - 8
+        events = [event async for gathered in slow for event in gathered]
+    assert (text_of(events, 0), text_of(events, 1)) == ("Fine.", "Fine.")
+    assert worker.computed_tokens < len(PROSE) + 40
+
+
+@pytest.mark.parametrize("seed", range(10))
+async def test_a_trace_tells_where_the_prompt_left_the_closest_snapshot(text, clock, seed):
+    rng, traces, known = random.Random(seed), [], {"A": [], "B": []}
+    async with scripted_pipeline(ScriptedWorker(text, "", num_states=64, block_size=4)) as pipeline:
+        pipeline.observers.append(lambda job: traces.append(job.trace))
+        for _ in range(12):
+            owner = rng.choice("AAB")
+            start = rng.choice(["", *known[owner]])
+            prompt = start[: rng.choice([99, rng.randrange(30)])]
+            prompt += "".join(rng.choices("ab", k=rng.randrange(2, 12)))
+            resumed = await cached(pipeline, completion(prompt), owner=owner)
+            departure = traces[-1].departure
+            shared = max((common_length(prompt[:-1], old) for old in known[owner]), default=0)
+            assert (departure.position, departure.shared) == (resumed, shared)
+            going_on = {old[shared:] for old in known[owner] if old.startswith(prompt[:shared])}
+            quoted = text.vocabulary.decode(departure.cached)
+            assert any(rest.startswith(quoted) for rest in going_on or {""})
+            assert bool(quoted) == any(going_on)
+            known[owner].append(prompt)
 
 
 async def test_a_snapshot_in_the_last_slot_is_taken_over(text, clock):

@@ -1,11 +1,15 @@
 """A worker that hangs, is killed by one request, or can't start."""
 
+import math
 from contextlib import asynccontextmanager
+from itertools import pairwise
 
 import msgspec
 import pytest
 import trio
 
+from model.errors import StartupError
+from model.protocol import Plan, Result
 from tests.support.harness import (
     completion,
     eventually,
@@ -78,6 +82,77 @@ async def test_a_worker_that_cannot_start_is_retried_ever_more_slowly(text, cloc
     assert attempts[1:] == [0, 1, 3, 7, 15]
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"context_length": 100}, "enough memory"), ({"fingerprint": "new"}, "files have changed")],
+)
+async def test_a_new_worker_that_could_not_rebuild_the_replies_is_turned_down(
+    text, clock, caplog, change, cause
+):
+    worker = ScriptedWorker(text, REPLY)
+    async with scripted_pipeline(worker) as pipeline:
+        first, worker.ready = worker.ready, msgspec.structs.replace(worker.ready, **change)
+        worker.kill()
+        await trio.sleep(10)
+        assert not pipeline.healthy and cause in caplog.text
+        worker.ready = first
+        assert text_of(await run(pipeline, completion("Hello"))) == REPLY
+
+
+async def test_a_load_may_take_hours_while_it_makes_progress(text, clock):
+    worker = ScriptedWorker(text, REPLY)
+    worker.load_seconds = 10_000
+    async with scripted_pipeline(worker, step_timeout=5) as pipeline:
+        assert text_of(await run(pipeline, completion("Hello"))) == REPLY
+    assert worker.starts == 1
+
+
+@pytest.mark.parametrize(("step_timeout", "noticed"), [(5, 1200), (700, 2100)])
+async def test_a_first_load_that_stalls_fails_the_start(text, clock, step_timeout, noticed):
+    worker = ScriptedWorker(text)
+    worker.load_seconds, worker.load_stalls_after = math.inf, 1000
+    with pytest.RaisesGroup(pytest.RaisesExc(StartupError, match="hung while loading")):
+        async with scripted_pipeline(worker, step_timeout=step_timeout):
+            pass
+    assert trio.current_time() == pytest.approx(noticed, abs=1)
+
+
+async def test_a_later_load_that_stalls_is_tried_again_and_no_reply_is_lost(text, clock, caplog):
+    worker = ScriptedWorker(text, REPLY, step_seconds=0.1)
+    worker.load_stalls_after = 10
+
+    async def stall_once():
+        await trio.sleep(1)
+        worker.load_seconds = math.inf
+        worker.kill()
+        await eventually(lambda: worker.starts == 2)
+        worker.load_seconds = 0
+
+    async with (
+        scripted_pipeline(worker, step_timeout=5) as pipeline,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(stall_once)
+        assert text_of(await run(pipeline, completion("Hello"))) == REPLY
+    assert worker.starts == 3 and "hung while loading" in caplog.text
+
+
+async def test_a_restart_is_heard_from_the_first_instant_of_a_workers_life(text, clock):
+    worker = ScriptedWorker(text)
+
+    class RestartAtOnce(trio.abc.Instrument):
+        def after_task_step(self, task):
+            if worker.starts == 2 and pipeline.healthy:
+                trio.lowlevel.remove_instrument(self)
+                pipeline.engine.worker.restart()
+
+    async with scripted_pipeline(worker) as pipeline:
+        trio.lowlevel.add_instrument(RestartAtOnce())
+        worker.kill()
+        await trio.sleep(1)
+        assert worker.starts == 3 and pipeline.healthy
+
+
 async def test_a_stream_sees_only_keep_alives_while_the_worker_is_replaced(text, clock):
     worker, health = ScriptedWorker(text, REPLY, step_seconds=0.1), []
     open_link = worker.open_link
@@ -102,11 +177,19 @@ async def test_a_stream_sees_only_keep_alives_while_the_worker_is_replaced(text,
 
 
 async def test_steps_keep_to_what_the_new_worker_can_take(text, clock):
-    worker = ScriptedWorker(text, max_step_tokens=256)
+    worker = ScriptedWorker(text, max_step_tokens=256, plans_in_flight=2, step_seconds=0.01)
+    traffic = []
     async with scripted_pipeline(worker) as pipeline:
         await run(pipeline, completion("Hi"))
-        worker.ready = msgspec.structs.replace(worker.ready, max_step_tokens=40)
+        worker.ready = msgspec.structs.replace(
+            worker.ready, max_step_tokens=40, max_plans_in_flight=1
+        )
         pipeline.engine.worker.restart()
         await eventually(lambda: worker.starts == 2)
+        inbox, news = pipeline.engine.channels["worker"], pipeline.engine.channels["scheduler"]
+        inbox.taps.append(traffic.append)
+        news.taps.append(traffic.append)
         await run(pipeline, completion("x" * 300))
+    kinds = [type(message) for message in traffic if isinstance(message, Plan | Result)]
+    assert (Plan, Plan) not in pairwise(kinds)
     assert max(advance.count for plan in worker.plans for advance in plan.advance) == 40

@@ -23,6 +23,11 @@ def script(prompt):
     return (prompt[::-1][:9] + f"é{len(prompt)};") * 2
 
 
+def _draw_prompt(rng):
+    start = PROSE[: rng.choice([0, 16, 40, rng.randrange(70)])]
+    return start + "".join(rng.choices("ab", k=rng.randrange(1, 6)))
+
+
 @dataclass
 class Client:
     body: dict
@@ -38,10 +43,10 @@ class Client:
 
     @classmethod
     def draw(cls, rng, number, ending=""):
-        prompt = PROSE[: rng.choice([0, 16, 40, rng.randrange(70)])]
-        prompt += "".join(rng.choices("ab", k=rng.randrange(1, 6))) + ending
+        prompts = [_draw_prompt(rng) for _ in range(rng.choice([1, 1, 1, 2]))]
+        prompts[-1] += ending
         body = {
-            "prompt": prompt,
+            "prompt": prompts,
             "n": rng.choice([1, 1, 1, 3]),
             "max_tokens": rng.choice([1, rng.randrange(1 if ending else 0, 30), 40]),
             "stop": rng.choice([[], [], ["; ", ";a"]]),
@@ -53,6 +58,15 @@ class Client:
         leaves_after = rng.choice([rng.random() * 0.4, math.inf, math.inf])
         pauses = rng.choice([[], [], [0.1] * 9, [0, 2], [0, 0, 3 * STALL_SECONDS]])
         return cls(body, caller, rng.choice([0, rng.random() * 0.5]), leaves_after, pauses)
+
+    @property
+    def prompts(self):
+        """One for each choice."""
+        return [prompt for prompt in self.body["prompt"] for _ in range(self.body["n"])]
+
+    @property
+    def is_harmful(self):
+        return self.prompts[-1].endswith((POISON, FAULTY))
 
     async def run(self, pipeline):
         await trio.sleep(self.arrives)
@@ -75,15 +89,16 @@ class Client:
 
     def check(self, context_length):
         """Whatever it got is the start of its undisturbed reply; with no error, all of it."""
-        text, finish = self._undisturbed(context_length)
-        assert all(text.startswith(got) for got in self.texts.values()), (text, self)
+        replies = [self._undisturbed(prompt, context_length) for prompt in self.prompts]
+        for choice, got in self.texts.items():
+            assert replies[choice][0].startswith(got), (replies, self)
         if self.left:
             return
         assert self.ended, self
         if self.error is None:
-            assert self.body["prompt"][-1] not in (POISON, FAULTY), self
-            for choice in range(self.body["n"]):
-                assert (self.texts[choice], self.finishes[choice]) == (text, finish), (text, self)
+            assert not self.is_harmful, self
+            for choice, reply in enumerate(replies):
+                assert (self.texts[choice], self.finishes[choice]) == reply, (reply, self)
 
     def _read(self, frame):
         assert not self.ended, "a frame after the last"
@@ -96,9 +111,8 @@ class Client:
                 self.texts[index] = self.texts.get(index, "") + choice["text"]
                 self.finishes[index] = choice["finish_reason"]
 
-    def _undisturbed(self, context_length):
+    def _undisturbed(self, prompt, context_length):
         """Worked out from the script alone, at a token a byte."""
-        prompt = self.body["prompt"]
         whole = script(prompt).encode()
         room = min(self.body["max_tokens"], context_length - len(prompt))
         text = whole[:room].decode(errors="ignore")

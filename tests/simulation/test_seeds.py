@@ -13,6 +13,7 @@ from tests.support.harness import tiny_text_model
 SEEDS = 200
 HAPPENINGS = {200, 408, 429, 499, 500, 503, "hang-up", "preemption", "shutdown"}
 HAPPENINGS |= {"death", "hang", "poison", "failed start", "stateful", "paged", "3 in flight"}
+HAPPENINGS |= {"hung load"}
 
 
 @pytest.fixture(scope="module")

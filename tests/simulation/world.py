@@ -5,6 +5,7 @@ its tasks. So a failure replays from its seed.
 """
 
 import logging
+import math
 import random
 from collections import Counter
 from contextlib import ExitStack, asynccontextmanager
@@ -15,6 +16,7 @@ import trio.testing
 
 from actors.engine import open_engine
 from actors.pipeline import Pipeline
+from actors.scheduler.batch import Batch
 from tests.simulation.clients import FAULTY, POISON, STALL_SECONDS, Client, script
 from tests.support.harness import blueprint, leftovers
 from tests.support.mock_time import all_tasks, run_inline
@@ -23,7 +25,8 @@ from wire.errors import Cancelled
 
 _STEP_SECONDS = 0.01
 _STEP_TIMEOUT = 2.0
-_DEADLOCK_SECONDS = 300
+_DEADLOCK_SECONDS = 1000
+_SETTLING_SECONDS = 300  # in which a load that hangs is given up
 _MOST_STEPS = 5000
 
 
@@ -66,7 +69,7 @@ class World:
                         nursery.start_soon(client.run, self.pipeline)
                     for mishap in self._mishaps:
                         nursery.start_soon(self._later, self.rng.random() * 0.6, mishap)
-                await trio.sleep(60)
+                await trio.sleep(_SETTLING_SECONDS)
                 assert engine.healthy and not leftovers(self.pipeline, self.worker)
                 assert len(all_tasks()) == at_rest
                 self.seen["preemption"] += engine.statistics().scheduler.preemptions
@@ -89,12 +92,12 @@ class World:
             case 408:
                 return max(client.pauses, default=0) > STALL_SECONDS
             case 429:
-                return sum(each.body["n"] for each in self.clients) > self.limits["max_waiting"]
+                return sum(len(each.prompts) for each in self.clients) > self.limits["max_waiting"]
             case 499:
                 return id in self._cancelled
             case 500 if not any(line.startswith(id + " ") for line in self.errors):
                 return False
-            case 500 if client.body["prompt"][-1] not in (POISON, FAULTY):
+            case 500 if not client.is_harmful:
                 return self.fate == "storm" and any(f"{id} was running" in e for e in self.errors)
             case 500:
                 return True
@@ -117,7 +120,10 @@ class World:
     @asynccontextmanager
     async def _open_reluctantly(self):
         if self.worker.starts:
-            await trio.sleep(self.rng.choice([0, 0.05]))
+            self.worker.load_seconds = self.rng.choice([0, 0.05])
+            if not self.seen["hung load"] and self.rng.random() < 0.05:
+                self.seen["hung load"] += 1
+                self.worker.load_seconds, self.worker.load_stalls_after = math.inf, 0
             if self.seen["failed start"] < 3 and self.rng.random() < 0.2:
                 self.seen["failed start"] += 1
                 raise OSError("no more processes")
@@ -182,6 +188,18 @@ def _draw_worker(text, rng):
     return worker
 
 
+def _never_idle(plan):
+    """The worker may stand idle only if every sequence waits for its own reader."""
+
+    def checked(batch, epoch, now):
+        made = plan(batch, epoch, now)
+        if not batch._in_flight:
+            assert all(s.job.paused for s in [*batch.waiting, *batch.running]), "it waits in vain"
+        return made
+
+    return checked
+
+
 class _Collector(logging.Handler):
     def __init__(self, lines):
         super().__init__(logging.ERROR)
@@ -197,6 +215,7 @@ def simulate(text, seed):
     with ExitStack() as patches:
         for target, value in {
             "actors.job.CREDIT": world.credit,  # so that short replies can run out of it
+            "actors.scheduler.batch.Batch.plan": _never_idle(Batch.plan),
             "trio.to_thread.run_sync": run_inline,
             # As trio's own hook for hypothesis does.
             "trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING": True,
