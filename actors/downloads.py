@@ -2,12 +2,14 @@
 
 It runs in the request's own task, so a slow host holds up nobody else, and a disconnect ends it.
 A failure is noted on its image: whether that is a 400 or a notice depends on where the image is.
+Only a server that holds too much of them refuses the request, which may well succeed later.
 """
 
 import re
 import ssl
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
 
 import httpx
 import trio
@@ -20,11 +22,13 @@ from model.text.images.picture import (
     is_remote,
     within_limit,
 )
+from wire.errors import Overloaded
 from wire.limits import MAX_BODY_BYTES, mebibytes
 from wire.request import Conversation, Image, Request, Source
 
 SECONDS = 20.0  # for all of a request's images
 MAX_REDIRECTS = 3
+MAX_HELD_BYTES = 2**30  # of all requests' images, until each request's are cut into tiles
 _AT_ONCE = 4
 # Only these have subdomains. An IPv6 address may end in any text, as its zone: [::1%.example.com].
 _DNS_NAME = re.compile(r"[a-z0-9_.-]{1,253}")
@@ -34,45 +38,61 @@ _HEADERS = {"accept": "image/*", "accept-encoding": "identity", "user-agent": "t
 Connect = Callable[[], httpx.AsyncBaseTransport]
 
 
+@dataclass(slots=True)
+class _Account:
+    held_bytes: int = 0
+
+
 class Downloader:
     """`hosts` are as in the setting `image_hosts`."""
 
     def __init__(self, hosts: Iterable[str], connect: Connect | None = None) -> None:
         self._hosts = frozenset(hosts)
         self._connect = connect or _connector()
+        self._account = _Account()
 
-    async def fill(self, request: Request) -> Request:
-        """The request with a `Downloaded` for each remote image."""
+    @asynccontextmanager
+    async def filled(self, request: Request) -> AsyncIterator[Request]:
+        """The request with a `Downloaded` for each remote image. Don't keep it past the block."""
         urls = list(dict.fromkeys(_remote_urls(request.sources)))
         if not urls:
-            return request
-        visit = _Visit(self._hosts, self._connect)
-        with trio.move_on_after(SECONDS):
-            async with trio.open_nursery() as nursery:
-                for url in urls:
-                    nursery.start_soon(visit.fetch, url)
-        return replace(request, sources=tuple(map(visit.filled, request.sources)))
+            yield request
+            return
+        visit = _Visit(self._hosts, self._connect, self._account)
+        try:
+            await visit.fetch_all(urls)
+            yield replace(request, sources=tuple(map(visit.filled, request.sources)))
+        finally:
+            visit.let_go()
 
 
 class _Visit:
     """One request's downloads."""
 
-    def __init__(self, hosts: frozenset[str], connect: Connect) -> None:
+    def __init__(self, hosts: frozenset[str], connect: Connect, account: _Account) -> None:
         self._hosts = hosts
         self._connect = connect
+        self._account = account
+        self._fetching = trio.move_on_after(SECONDS)
+        self._refused = False
         self._slots = trio.CapacityLimiter(_AT_ONCE)
         self._received = 0
         self._outcomes: dict[str, bytes | str] = {}  # the file, or the fault
 
-    async def fetch(self, url: str) -> None:
-        try:
-            self._outcomes[url] = await self._follow(httpx.URL(url))
-        except BadImage as fault:
-            self._outcomes[url] = str(fault)
-        except (httpx.InvalidURL, ValueError):
-            self._outcomes[url] = "its URL, or one that it redirects to, is not valid"
-        except (httpx.TransportError, OSError) as error:
-            self._outcomes[url] = f"the connection to its host failed ({type(error).__name__})"
+    async def fetch_all(self, urls: list[str]) -> None:
+        with self._fetching:
+            async with trio.open_nursery() as nursery:
+                for url in urls:
+                    nursery.start_soon(self._fetch, url)
+        if self._refused:
+            raise Overloaded(
+                f"The remote images of all waiting requests would pass {mebibytes(MAX_HELD_BYTES)}."
+            )
+
+    def let_go(self) -> None:
+        self._account.held_bytes -= self._received
+        self._received = 0
+        self._outcomes.clear()
 
     def filled(self, source: Source) -> Source:
         if not isinstance(source, Conversation):
@@ -87,6 +107,16 @@ class _Visit:
         if isinstance(outcome, str):
             return Downloaded(part.url, part.detail, fault=outcome)
         return Downloaded(part.url, part.detail, data=outcome)
+
+    async def _fetch(self, url: str) -> None:
+        try:
+            self._outcomes[url] = await self._follow(httpx.URL(url))
+        except BadImage as fault:
+            self._outcomes[url] = str(fault)
+        except (httpx.InvalidURL, ValueError):
+            self._outcomes[url] = "its URL, or one that it redirects to, is not valid"
+        except (httpx.TransportError, OSError) as error:
+            self._outcomes[url] = f"the connection to its host failed ({type(error).__name__})"
 
     async def _follow(self, url: httpx.URL) -> bytes:
         for hop in range(1 + MAX_REDIRECTS):
@@ -112,12 +142,20 @@ class _Visit:
         data = bytearray()
         async for piece in response.aiter_raw():
             data += piece
-            self._received += len(piece)
+            self._hold(len(piece))
             if len(data) > MAX_BYTES:
                 raise BadImage(TOO_MANY_BYTES)
             if self._received > MAX_BODY_BYTES:
                 raise BadImage(f"the request's remote images are over {mebibytes(MAX_BODY_BYTES)}")
         return bytes(data)
+
+    def _hold(self, size: int) -> None:
+        self._received += size
+        self._account.held_bytes += size
+        if self._refused or self._account.held_bytes > MAX_HELD_BYTES:
+            self._refused = True
+            self._fetching.cancel()
+            self.let_go()  # at once, or all who are downloading would be refused together
 
 
 def _remote_urls(sources: Sequence[Source]) -> Iterator[str]:

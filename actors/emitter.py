@@ -48,11 +48,18 @@ async def emit_stream(events: Events, encoder: Encoder, write: Write, keep_alive
             for event in merged(gathered or ()):
                 frames += encoder.feed(event)
         except Exception:
-            frames += encoder.feed(_fail(events))
+            frames += _last_frames(encoder, _fail(events))
         if frames:
             await write(frames)
         if frames or gathered is None:
             quiet_until = trio.current_time() + keep_alive
+
+
+def _last_frames(encoder: Encoder, failure: Failed) -> list[Frame]:
+    try:
+        return encoder.feed(failure)
+    except Exception:  # they may repeat what it could not encode, and that cause is in the log
+        raise failure.error from None
 
 
 def _fail(events: Events) -> Failed:

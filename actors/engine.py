@@ -104,8 +104,7 @@ class LocalEngine:
         return self.worker.statistics().alive
 
     async def submit(self, job: Job) -> None:
-        job.request = await self._tokenizer.download(job.request)
-        await self._jobs.send(job)
+        await self._tokenizer.submit(job)
 
     def notice(self, job: Job) -> None:
         self._wake_scheduler()

@@ -105,11 +105,14 @@ class Job:
         if isinstance(events[-1], Outcome):
             self._ended.set()
 
-    async def collect(self) -> list[Event]:
-        """Wait for events, and take all that have gathered."""
+    async def wait_for_events(self) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         if not self._unread:
             await self._reader.park()
+
+    async def collect(self) -> list[Event]:
+        """Wait for events, and take all that have gathered."""
+        await self.wait_for_events()
         events, updates = self._unread, self._unread_updates
         self._unread, self._unread_updates = [], 0
         self._refund(updates)

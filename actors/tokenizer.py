@@ -7,10 +7,12 @@ threads, several requests at a time, so a huge prompt holds up neither the strea
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+import msgspec
 import trio
 
 from actors.channel import Channel
@@ -33,6 +35,8 @@ if TYPE_CHECKING:  # Pillow and httpx take a while to import, and most models ne
     from model.text.images.viewer import Viewer
 
 logger = logging.getLogger("tercet.tokenizer")
+
+T = TypeVar("T")
 
 _LANES = 4
 # Apart from those, since images may take seconds each, and the largest about 1 GB while decoded.
@@ -69,6 +73,8 @@ class Preparer:
             self._grammars.constrain(request, source, prompt)
             for source, prompt in zip(sources, prompts, strict=True)
         )
+        # What can't be sent to the worker must fail here, and not in a plan that others share.
+        msgspec.msgpack.encode((sampling, constraints))
         return Submission(job, prompts, constraints, sampling)
 
     def render(self, request: Request, checkpoint: Callable[[], None]) -> Prompt:
@@ -167,15 +173,24 @@ class TokenizerActor:
             for _ in range(_LANES):
                 nursery.start_soon(self._run_lane, nursery)
 
-    async def download(self, request: Request) -> Request:
-        """Called from the request's own task, before it queues."""
-        return await self._downloader.fill(request) if self._downloader else request
+    async def submit(self, job: Job) -> None:
+        """Called from the request's own task, which holds its downloads until they are tiles."""
+        if self._downloader is None:
+            await self._inbox.send(job)
+            return
+        as_sent = job.request
+        async with self._downloader.filled(as_sent) as job.request:
+            try:
+                await self._inbox.send(job)
+                await job.wait_for_events()
+            finally:
+                job.request = as_sent
 
     async def render(self, request: Request) -> Prompt:
-        request = await self.download(request)
-        work = partial(self._preparer.render, request, trio.from_thread.check_cancelled)
-        threads = self._threads_for(request)
-        return await trio.to_thread.run_sync(work, limiter=threads, abandon_on_cancel=True)
+        downloads = self._downloader.filled(request) if self._downloader else nullcontext(request)
+        async with downloads as request:
+            work = partial(self._preparer.render, request, trio.from_thread.check_cancelled)
+            return await _in_thread(work, self._threads_for(request))
 
     def statistics(self) -> TokenizerStatistics:
         busy = self._threads.borrowed_tokens + self._image_threads.borrowed_tokens
@@ -214,18 +229,23 @@ class TokenizerActor:
     async def _prepare(self, job: Job, threads: trio.CapacityLimiter) -> Submission | ApiError:
         try:
             with trio.CancelScope() as self._preparing[job]:
-                return await trio.to_thread.run_sync(
-                    self._preparer.prepare, job, limiter=threads, abandon_on_cancel=True
-                )
+                return await _in_thread(partial(self._preparer.prepare, job), threads)
             assert job.aborted
             return job.aborted
         except ApiError as error:
             return error
-        except BaseException as error:
-            # A panic in a Rust library is no `Exception`, and each has its own class for it.
-            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
-                raise
+        except Exception:
             logger.exception("%s failed in the tokenizer", job.id)
             return InternalError()
         finally:
             del self._preparing[job]
+
+
+async def _in_thread(work: Callable[[], T], threads: trio.CapacityLimiter) -> T:
+    try:
+        return await trio.to_thread.run_sync(work, limiter=threads, abandon_on_cancel=True)
+    except BaseException as error:
+        # A panic in a Rust library is no `Exception`, and each has its own class for it.
+        if type(error).__name__ == "PanicException":
+            raise RuntimeError("A Rust library panicked.") from error
+        raise

@@ -1,5 +1,7 @@
 """No test here opens a connection: the hosts are a transport's, under names that can't resolve."""
 
+from contextlib import suppress
+
 import httpx
 import pytest
 import trio
@@ -10,6 +12,7 @@ from model.errors import StartupError
 from model.text.images.picture import MAX_BYTES, MAX_IMAGES
 from ops.settings import load_settings
 from tests.support.prompts import conversation, user
+from wire.errors import Overloaded
 from wire.request import Image, Request
 
 HOSTS = "Pictures.invalid, *.cdn.invalid,store.invalid:9000"
@@ -21,12 +24,15 @@ class Web:
     def __init__(self, answer):
         self.asked = []
         self._answer = answer
+        hosts = load_settings(image_hosts=HOSTS).image_hosts
+        self._downloader = Downloader(hosts, lambda: httpx.MockTransport(self._handle))
 
     async def fetch(self, *urls):
-        hosts = load_settings(image_hosts=HOSTS).image_hosts
-        downloader = Downloader(hosts, lambda: httpx.MockTransport(self._handle))
-        request = await downloader.fill(Request((conversation(user("See", *map(Image, urls))),)))
-        return request.sources[0].messages[0].content[1:]
+        async with self.holding(*urls) as request:
+            return request.sources[0].messages[0].content[1:]
+
+    def holding(self, *urls):
+        return self._downloader.filled(Request((conversation(user("See", *map(Image, urls))),)))
 
     def _handle(self, request):
         self.asked.append(request)
@@ -127,6 +133,34 @@ async def test_a_requests_images_are_bounded_together():
     images = await web.fetch(*urls)
     assert sum(len(image.data) for image in images) == 64 * 2**20
     assert {str(request.url) for request in web.asked} == set(urls[-MAX_IMAGES:])
+
+
+async def test_all_requests_images_are_bounded_until_each_lets_go(autojump_clock, monkeypatch):
+    monkeypatch.setattr(downloads, "MAX_HELD_BYTES", 4 * 2**20)
+    web = Web(streamed(MEBIBYTE, MEBIBYTE, seconds=1))
+    async with web.holding(URL):
+        with pytest.raises(Overloaded, match="would pass 4 MiB"):
+            await web.fetch(URL, URL + "?2")
+        with trio.move_on_after(1.5):
+            await web.fetch(URL)
+        assert len((await web.fetch(URL))[0].data) == 2 * 2**20
+    assert all(image.data for image in await web.fetch(URL, URL + "?2"))
+
+
+async def test_of_too_many_at_once_only_the_excess_is_refused(autojump_clock, monkeypatch):
+    monkeypatch.setattr(downloads, "MAX_HELD_BYTES", 6 * 2**20)
+    web, served = Web(streamed(MEBIBYTE, MEBIBYTE, seconds=1)), []
+
+    async def ask():
+        with suppress(Overloaded):
+            async with web.holding(URL) as request:
+                served.append(request)
+                await trio.sleep(10)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(6):
+            nursery.start_soon(ask)
+    assert len(served) == 3
 
 
 @pytest.mark.parametrize("hosts", ["*", "https://pictures.invalid", "pictures.invalid/a", "a,b c"])

@@ -2,14 +2,18 @@
 
 import threading
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
+import httpx
 import msgspec
 import pytest
 import torch
 import trio
 
+from actors import downloads
+from actors.engine import open_engine
+from actors.pipeline import Pipeline
 from actors.trace import Mark
 from model.compute import gallery
 from model.compute.loading import load_network
@@ -20,6 +24,7 @@ from ops.console.server.miss import explain_miss
 from tests.support.handover import open_pair
 from tests.support.harness import (
     assert_nothing_left,
+    blueprint,
     eventually,
     scripted_pipeline,
     scripted_server,
@@ -37,6 +42,7 @@ from tests.support.pictures import (
 )
 from tests.support.scripted import ScriptedWorker
 from tests.support.sockets import create, socket_host
+from wire.request import Image
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 FIRST, SECOND, THIRD = (noise(seed) for seed in (1, 2, 3))
@@ -345,3 +351,31 @@ async def test_a_hang_up_within_the_tower_frees_everything(tiny, monkeypatch):
         server.pipeline.engine.allow_steps(None)
         await assert_nothing_left(server.pipeline, worker)
     assert sum(bool(plan.advance) for plan in worker.plans) == 3
+
+
+async def test_a_download_counts_against_the_server_until_it_is_tiles(tiny, clock, monkeypatch):
+    file, url = saved(FIRST), "https://pictures.invalid/a"
+
+    async def slowly():
+        yield file[:-1]
+        await trio.sleep(10)
+        yield file[-1:]
+
+    async def ask():
+        history = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        replies.append(await client.post(CHAT, json=body(CHAT, history)))
+
+    host = httpx.MockTransport(lambda request: httpx.Response(200, content=slowly()))
+    monkeypatch.setattr(downloads, "_connector", lambda: lambda: host)
+    monkeypatch.setattr(downloads, "MAX_HELD_BYTES", len(file))
+    parts = blueprint(ScriptedWorker(tiny.text, step_seconds=100))
+    async with open_engine(replace(parts, image_hosts=("pictures.invalid",))) as engine:
+        client, replies = socketless_client(pipeline := Pipeline(engine)), []
+        async with trio.open_nursery() as nursery:
+            for _ in range(3):  # at 0 s, at 6 s while that one downloads, at 12 s while it runs
+                nursery.start_soon(ask)
+                await trio.sleep(6)
+            running, _ = pipeline.jobs
+            assert running.request.sources[0].messages[0].content == (Image(url),)
+    assert [reply.status_code for reply in replies] == [429, 200, 200]
+    assert "remote images" in replies[0].text and replies[0].headers["retry-after"]
