@@ -11,9 +11,9 @@ if Path.cwd() != Path(__file__).resolve().parent:
 
 async def app(scope: Any, receive: Any, send: Any) -> None:
     """The ASGI application. It takes its settings from TERCET_* variables."""
-    from ops.hosted import hosted_app
+    from ops.under_hypercorn import the_app
 
-    await hosted_app()(scope, receive, send)
+    await the_app()(scope, receive, send)
 
 
 def main() -> None:

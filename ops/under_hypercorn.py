@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.1
 
 
 @cache
-def hosted_app() -> App:
+def the_app() -> App:
     master = hypercorn_master()
     if not trio.lowlevel.in_trio_run():
         exit_with("The app runs on trio; start hypercorn with -k trio.")
