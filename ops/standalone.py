@@ -29,12 +29,12 @@ async def serve_alone(settings: Settings, open_link: OpenLink) -> None:
     def draw(settings: Settings) -> Blueprint:
         return replace(draw_blueprint(settings), open_link=open_link)
 
-    # Before the download, so that a busy port is not found out minutes later.
-    listener = listen(settings.host, settings.port)
     has_guard = settings.api_key or settings.api_keys or settings.allow_keyless
-    if not has_guard and not is_loopback(listener.getsockname()[0]):
+    if not has_guard and not is_loopback(settings.host):
         advice = "give it an --api-key, or --allow-keyless on a network that you trust"
         raise StartupError(f"On {settings.host} anyone could use this server; {advice}.")
+    # Before the download, so that a busy port is not found out minutes later.
+    listener = listen(settings.host, settings.port)
     await serve_until_signalled(Service(settings, draw), listener)
 
 

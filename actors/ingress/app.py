@@ -3,18 +3,21 @@
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import nullcontext
 from importlib.metadata import version
 from typing import cast
 
 import trio
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 from quart import Request, Response
 from quart_trio import QuartTrio
 
 from actors.ingress import workarounds
 from actors.ingress.access import Access
-from actors.ingress.connection import Connection, HttpRequest
+from actors.ingress.capacity import Capacity
+from actors.ingress.http_request import HttpCycle, HttpRequest
 from actors.ingress.replies import current_request, error_response, json_response
-from actors.ingress.uploads import Upload
+from actors.ingress.tabs import Tab
 from wire import openapi
 from wire.handover import PEER_PATH
 from wire.openapi import Operation
@@ -23,7 +26,7 @@ Route = tuple[Operation, Callable[..., Awaitable[Response]]]
 
 
 class App(QuartTrio):
-    asgi_http_class = Connection
+    asgi_http_class = HttpCycle
     request_class = HttpRequest
 
     def __init__(self, routes: Iterable[Route], access: Access) -> None:
@@ -31,7 +34,8 @@ class App(QuartTrio):
         workarounds.patch_hypercorn()
         workarounds.configure(self)
         self.access = access
-        self._held_by_owner = Counter[str]()  # bytes of bodies
+        self.capacity = Capacity()
+        self.held_by_owner = Counter[str]()  # bytes of bodies
         self._operations: list[Operation] = []
         self.register_error_handler(Exception, error_response)
         self.before_request(self.answer_preflight)
@@ -41,12 +45,21 @@ class App(QuartTrio):
             self._add(*route)
         self._add(Operation("GET", "/openapi.json", "This document"), self._openapi)
 
+    async def __call__(
+        self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
+    ) -> None:
+        state = scope.get("state", {})
+        if scope["type"] == "lifespan":
+            state[workarounds.CAPACITY] = self.capacity
+        seat = state.get(workarounds.SEAT)
+        with self.capacity.serving(seat) if seat else nullcontext():
+            await super().__call__(scope, receive, send)
+
     async def handle_request(self, request: Request) -> Response:
         try:
             return cast(Response, await super().handle_request(request))
         finally:
-            if isinstance(request.body, Upload):
-                request.body.settle()
+            cast(HttpRequest, request).body.tab.settle()
 
     async def answer_preflight(self) -> Response | None:
         """A browser asks before it sends a key, so this comes first."""
@@ -60,8 +73,8 @@ class App(QuartTrio):
         is_peer = request.path == PEER_PATH and request.url_rule  # it checks a signature instead
         if request.path != "/health" and not is_peer:
             request.caller = self.access.admit(request, request.id)
-            if isinstance(request.body, Upload):
-                request.body.count_against(self._held_by_owner, request.caller.owner)
+            request.body.tab = Tab(self.held_by_owner, request.caller.owner)
+            self.capacity.require_room()
 
     def _add(self, operation: Operation, handler: Callable[..., Awaitable[Response]]) -> None:
         self._operations.append(operation)

@@ -10,8 +10,7 @@ import trio
 from quart import Response
 from werkzeug.exceptions import HTTPException
 
-from actors.ingress.connection import HttpRequest
-from actors.ingress.uploads import Upload
+from actors.ingress.http_request import HttpRequest
 from wire import errors, messages, openai
 from wire.compact_json import dumps
 from wire.payload import parse_body
@@ -40,7 +39,6 @@ async def read_body(decode: Callable[[Json], T]) -> T:
     request = current_request()
     if request.caller.body is not None:
         return await trio.to_thread.run_sync(decode, request.caller.body, abandon_on_cancel=True)
-    assert isinstance(request.body, Upload)
     data, media_type = await request.body.whole(), request.mimetype
 
     def read() -> tuple[Json, T]:

@@ -5,11 +5,11 @@ from collections import Counter
 import trio
 from quart_trio.wrappers.request import TrioBody
 
-from wire.errors import Overloaded, RequestTimeout, TooLarge
+from actors.ingress.tabs import Tab
+from wire.errors import RequestTimeout, TooLarge
 from wire.limits import MAX_BODY_BYTES, mebibytes
 
 MAX_UPLOAD_BYTES = 256 * 2**20  # of a body that is taken in pieces
-MAX_HELD_BYTES = 2**30  # the bodies of one key's open requests
 PATIENCE_SECONDS = 60.0  # with not a byte arriving, or behind the least rate
 LEAST_RATE = 8 * 2**10  # bytes a second
 
@@ -21,20 +21,12 @@ class Upload(TrioBody):
 
     def __init__(self, declared: int | None) -> None:
         super().__init__(None, None)
+        self.tab = Tab(Counter(), "")  # its key's, once that is known
         self._declared = declared or 0
         self._received = 0
         self._waited = 0.0  # seconds, for the client
         self._wanted = True
         self._taken = trio.Event()
-        self._held_by_owner, self._owner, self._held = Counter[str](), "", 0
-
-    def count_against(self, held_by_owner: Counter[str], owner: str) -> None:
-        """What `whole` reads is then on the owner's account, until `settle`."""
-        self._held_by_owner, self._owner = held_by_owner, owner
-
-    def settle(self) -> None:
-        self._held_by_owner[self._owner] -= self._held
-        self._held = 0
 
     def append(self, data: bytes) -> None:
         self._received += len(data)
@@ -59,7 +51,7 @@ class Upload(TrioBody):
         pieces, last = [], False
         while not last:
             piece, last = await self._piece(MAX_BODY_BYTES)
-            self._hold(len(piece))
+            self.tab.add(len(piece))
             pieces.append(piece)
         return b"".join(pieces)
 
@@ -83,15 +75,6 @@ class Upload(TrioBody):
                 f"The request body stopped arriving for {PATIENCE_SECONDS:g} s, "
                 f"or fell that far behind {LEAST_RATE // 2**10} KiB a second."
             )
-
-    def _hold(self, size: int) -> None:
-        if self._held_by_owner[self._owner] + size > MAX_HELD_BYTES:
-            raise Overloaded(
-                f"The bodies of this key's open requests would pass {mebibytes(MAX_HELD_BYTES)}; "
-                "wait for one to end."
-            )
-        self._held_by_owner[self._owner] += size
-        self._held += size
 
     def _take(self) -> bytes:
         data = bytes(self._data)

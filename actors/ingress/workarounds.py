@@ -26,10 +26,11 @@ from hypercorn.protocol.events import EndBody, StreamClosed
 from hypercorn.protocol.events import Event as StreamEvent
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import EventWrapper
+from hypercorn.typing import ConnectionState
 from quart import Quart
 
-from actors.ingress.socket_stream import SocketStream
-from wire.limits import MAX_BODY_BYTES
+from actors.ingress.capacity import Capacity, Seat
+from actors.ingress.sockets.stream import SocketStream
 
 logger = logging.getLogger("tercet.connection")
 
@@ -37,11 +38,12 @@ _POLL_SECONDS = 0.02
 _CLOSING_SECONDS = 5.0
 # How long a peer may leave our data unread before the kernel drops the connection.
 UNREAD_SECONDS = 120
+# In ASGI's `state`: the app gives its `Capacity` as it starts, and gets a `Seat` with each request.
+CAPACITY, SEAT = "tercet.capacity", "tercet.seat"
 
 
 def configure(app: Quart) -> None:
     app.config["RESPONSE_TIMEOUT"] = None  # or any reply is silently cut at 60 s
-    app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES  # a POST has its own limits, in `uploads`
 
 
 @cache
@@ -54,6 +56,8 @@ def patch_hypercorn() -> None:
     _end_streams_before_the_connection()
     _watch_behind_a_pipelined_request()
     _tune_each_connection()
+    _seat_each_connection()
+    _let_a_connection_fail_alone()
     _close_as_soon_as_the_peer_has()
     _write_at_once_if_there_is_room()
     _replace_the_socket_stream()
@@ -196,10 +200,37 @@ def _tune_each_connection() -> None:
         )
         if is_tcp and hasattr(socket, "TCP_USER_TIMEOUT"):
             transport.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
-        # An exception from one connection, as over a method that is not ASCII, ends the server.
+        await run(self)
+
+    TCPServer.run = patched  # type: ignore[method-assign]
+
+
+def _seat_each_connection() -> None:
+    """Hypercorn accepts until no descriptor is left, and some idle connections never time out.
+
+    Its timer stays off after HTTP/2's preface, a reset stream, or a faulty WebSocket handshake.
+    """
+    run = TCPServer.run
+
+    async def patched(self: TCPServer) -> None:
+        capacity: Capacity = self.state[CAPACITY]
+        idle_seconds = self.config.keep_alive_timeout + 1  # where hypercorn's runs, it goes first
+        seat = Seat(_transport(self).socket.close, idle_seconds)
+        self.state = ConnectionState(self.state | {SEAT: seat})
+        with capacity.seated(seat):
+            await run(self)
+
+    TCPServer.run = patched  # type: ignore[method-assign]
+
+
+def _let_a_connection_fail_alone() -> None:
+    """An exception from one connection, as over a method that is not ASCII, ends the server."""
+    run = TCPServer.run
+
+    async def patched(self: TCPServer) -> None:
         try:
             await run(self)
-        except* OSError:
+        except* (OSError, trio.ClosedResourceError):
             pass
         except* Exception as failure:
             logger.warning("A connection was dropped", exc_info=failure.exceptions[0])

@@ -4,6 +4,7 @@ import json
 import socket
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import trio
@@ -18,6 +19,7 @@ from actors.ingress.access import Access
 from actors.ingress.app import App
 from actors.ingress.routes import Routes
 from actors.ingress.sockets.gate import Gate
+from actors.ingress.workarounds import CAPACITY
 from actors.pipeline import Pipeline
 from actors.store.policy import Policy
 from actors.store.store import Store
@@ -136,12 +138,16 @@ class Host:
 
     async def _serve(self, stream):
         fake = SimpleNamespace(
-            family=socket.AF_INET, getpeername=lambda: _ADDRESS, getsockname=lambda: _ADDRESS
+            family=socket.AF_INET,
+            getpeername=lambda: _ADDRESS,
+            getsockname=lambda: _ADDRESS,
+            close=partial(self.nursery.start_soon, stream.aclose),
         )
         methods = ("send_all", "receive_some", "send_eof", "aclose")
         tcp = SimpleNamespace(socket=fake, **{name: getattr(stream, name) for name in methods})
         self.serving += 1
-        await TCPServer(ASGIWrapper(self.app), Config(), WorkerContext(None), {}, tcp).run()
+        state = {CAPACITY: self.app.capacity}
+        await TCPServer(ASGIWrapper(self.app), Config(), WorkerContext(None), state, tcp).run()
         self.serving -= 1
 
 

@@ -8,10 +8,12 @@ import trio
 from hypercorn.typing import ASGIReceiveCallable, WebsocketScope
 from wsproto.frame_protocol import CloseReason
 
-from actors.ingress.socket_stream import SOCKET_DROP, SOCKET_HEARD
 from actors.ingress.sockets import limits
 from actors.ingress.sockets.outbox import Outbox, Send
+from actors.ingress.sockets.stream import SOCKET_DROP, SOCKET_HEARD
+from actors.ingress.tabs import Tab
 from wire.errors import ApiError, InternalError, TooLarge, drop_frames
+from wire.limits import mebibytes
 from wire.payload import parse_body
 from wire.request import Json
 
@@ -31,12 +33,12 @@ class Mode(Protocol):
 
 
 class Connection:
-    def __init__(self, scope: WebsocketScope) -> None:
+    def __init__(self, scope: WebsocketScope, tab: Tab) -> None:
         self.outbox = Outbox()
         self.draining = False
         self._scope = scope
         self._opened = trio.current_time()
-        self._allowance = limits.Allowance()
+        self._allowance = limits.Allowance(tab)
         self._ending = trio.Event()
         self._gone = trio.Event()
 
@@ -94,7 +96,7 @@ class Connection:
     async def _take(self, mode: Mode, data: bytes | None) -> None:
         try:
             if data is None:
-                raise TooLarge(f"The message is over {limits.MAX_MESSAGE_BYTES // 2**20} MiB.")
+                raise TooLarge(f"The message is over {mebibytes(limits.MAX_MESSAGE_BYTES)}.")
             if len(data) <= _PARSED_IN_PLACE_BYTES:
                 message = parse_body(data, "application/json")
             else:

@@ -20,6 +20,7 @@ from actors.ingress.sockets import multiplex, responses
 from actors.ingress.sockets.connection import Connection, Mode, as_api_error
 from actors.ingress.sockets.outbox import Send
 from actors.ingress.sockets.session import Session
+from actors.ingress.tabs import Tab
 from actors.job import Caller
 from actors.journal import log_request
 from actors.store.turns import Turns
@@ -83,7 +84,8 @@ class Gate:
             error = as_api_error(cause, id)
             log_request(id, "GET", handshake.path, trio.current_time() - began, error.status)
             return await _refuse(error, headers, send)
-        connection = Connection(scope)
+        tab = Tab(app.held_by_owner, caller.owner)
+        connection = Connection(scope, tab)
         session = Session(connection, caller, pipeline, self._turns, self._routes.keep_alive)
         subprotocol = _SUBPROTOCOL if _SUBPROTOCOL in handshake.requested_subprotocols else None
         self.connections[caller.owner].add(connection)
@@ -91,6 +93,7 @@ class Gate:
             await send({"type": "websocket.accept", "subprotocol": subprotocol, "headers": headers})
             await connection.run(_MODES[handshake.path](session), receive, send)
         finally:
+            tab.settle()
             self.connections[caller.owner].remove(connection)
             log_request(id, "GET", handshake.path, trio.current_time() - began, 101)
 
@@ -107,6 +110,7 @@ class Gate:
             raise Unavailable("The server is shutting down.")
         if len(self.connections[caller.owner]) >= self._max_sockets:
             raise Overloaded(f"{self._max_sockets} sockets are open already; see --max-sockets.")
+        app.capacity.require_room()
         return caller
 
 

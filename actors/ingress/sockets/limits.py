@@ -1,7 +1,8 @@
 """What one socket may hold, and how long its peer may be silent."""
 
+from actors.ingress.tabs import Tab
 from wire.errors import Overloaded
-from wire.limits import MAX_BODY_BYTES
+from wire.limits import MAX_BODY_BYTES, mebibytes
 
 MAX_MESSAGE_BYTES = MAX_BODY_BYTES
 MAX_REQUESTS = 128  # running, or waiting in a lane
@@ -18,21 +19,21 @@ CLOSE_SECONDS = 2.0  # for the peer to answer our close frame
 class Allowance:
     """The requests that a socket has taken and not yet answered in full."""
 
-    def __init__(self) -> None:
+    def __init__(self, tab: Tab) -> None:
         self.requests = 0
-        self._bytes = 0
+        self._tab = tab
 
     def take(self, size: int) -> None:
         if self.requests >= MAX_REQUESTS:
             raise Overloaded(f"This socket has {MAX_REQUESTS} requests open; wait for one to end.")
-        if self._bytes + size > MAX_REQUEST_BYTES:
-            limit = f"{MAX_REQUEST_BYTES // 2**20} MiB"
+        if self._tab.held + size > MAX_REQUEST_BYTES:
+            limit = mebibytes(MAX_REQUEST_BYTES)
             raise Overloaded(
                 f"This socket's open requests would pass {limit}; wait for one to end."
             )
+        self._tab.add(size)
         self.requests += 1
-        self._bytes += size
 
     def give_back(self, size: int) -> None:
         self.requests -= 1
-        self._bytes -= size
+        self._tab.remove(size)

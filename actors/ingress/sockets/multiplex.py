@@ -62,11 +62,7 @@ class MultiplexMode:
             known = ", ".join(_BY_PATH)
             raise NotFound(f"path: {call.path!r:.80} is not one of {known}", param="path")
         ticket, scope = self._session.new_ticket(call.path, call.body), trio.CancelScope()
-        try:
-            work = partial(self._run, id, call, ticket, scope)
-            self._session.connection.start(work, size, ticket.id)
-        except ApiError as error:
-            raise ticket.fail(error) from None
+        self._session.start(ticket, partial(self._run, id, call, ticket, scope), size)
         self._open[id] = ticket, scope
 
     async def _run(self, id: Id, call: Call, ticket: Ticket, scope: trio.CancelScope) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import trio
 
-from actors.ingress.socket_stream import SOCKET_PING
+from actors.ingress.sockets.stream import SOCKET_PING
 from wire.request import Json
 
 Send = Callable[[Any], Awaitable[None]]  # ASGI's

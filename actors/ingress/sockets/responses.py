@@ -57,10 +57,7 @@ class ResponsesMode:
         ticket = self._session.new_ticket(PATH, body)
         order = _Order(ticket, body, size, lane, previous_id, trio.Event())
         work = partial(self._run_after, self._last_in_lane.get(lane), order)
-        try:
-            self._session.connection.start(work, size, ticket.id)
-        except ApiError as error:
-            raise ticket.fail(error) from None
+        self._session.start(ticket, work, size)
         self._last_in_lane[lane] = order.ended
 
     async def _run_after(self, ahead: trio.Event | None, order: _Order) -> None:

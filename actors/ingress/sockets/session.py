@@ -1,6 +1,6 @@
 """What both protocols work with: who is on the socket, and the way to the model."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
@@ -27,6 +27,13 @@ class Session:
     def new_ticket(self, path: str, body: Json) -> "Ticket":
         caller = replace(self.caller, request_id=new_id("req_"), path=path, body=body)
         return Ticket(caller, self.pipeline)
+
+    def start(self, ticket: "Ticket", work: Callable[[], Awaitable[None]], size: int) -> None:
+        """Run a request that came in `size` bytes, or log and raise why it can't be."""
+        try:
+            self.connection.start(work, size, ticket.id)
+        except ApiError as error:
+            raise ticket.fail(error) from None
 
 
 class Ticket:

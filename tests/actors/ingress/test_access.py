@@ -4,6 +4,9 @@ import pytest
 from quart import Quart, request
 
 from actors.ingress.access import Access
+from model.errors import StartupError
+from ops import standalone
+from ops.settings import Settings
 from tests.support.harness import scripted_server
 from tests.support.scripted import ScriptedWorker
 from wire.errors import Forbidden
@@ -54,3 +57,26 @@ async def test_a_keyless_server_that_someone_else_bound_refuses_the_network():
         with pytest.raises(Forbidden, match="only this machine"):
             Access().admit(request, "req_test")
         assert Access(keyless_network=True).admit(request, "req_test").owner == ""
+
+
+@pytest.mark.parametrize(
+    ("settings", "outcome"),
+    [
+        ({}, "listens on 127.0.0.1"),
+        ({"host": "localhost"}, "listens"),
+        ({"host": "[::1]"}, "listens"),
+        ({"host": "0.0.0.0"}, "--api-key, or --allow-keyless"),
+        ({"host": "::"}, "anyone could"),
+        ({"host": "models.example"}, "anyone could"),
+        ({"host": "0.0.0.0", "api_key": "k"}, "listens"),
+        ({"host": "0.0.0.0", "api_keys": {"ann": "k"}}, "listens"),
+        ({"host": "0.0.0.0", "allow_keyless": True}, "listens"),
+    ],
+)
+async def test_another_address_needs_a_key_or_an_opt_out(monkeypatch, settings, outcome):
+    def listen(host, port):
+        raise StartupError(f"It listens on {host}.")
+
+    monkeypatch.setattr(standalone, "listen", listen)
+    with pytest.raises(StartupError, match=outcome):
+        await standalone.serve_alone(Settings(**settings), open_link=None)

@@ -88,6 +88,18 @@ async def test_no_key_and_no_prompt_reaches_the_log(text, caplog):
     assert "private" not in "".join(map(JsonFormatter().format, ours))
 
 
+@pytest.mark.parametrize("path", BODIES)
+async def test_text_that_spells_a_frame_stays_in_its_own(text, path):
+    forged = "a\r\n\r\nevent: error\ndata: [DONE]\n\n\rdata: {}\r\rz"
+    async with scripted_server(ScriptedWorker(text, forged)) as server:
+        body = BODIES[path] | {"stream": True, "model": forged, "metadata": {"user_id": forged}}
+        reply = await server.client.post(path, json=body)
+    lines = reply.content.splitlines()
+    assert reply.status_code == 200 and all(frames(reply.text))
+    assert b"event: error" not in lines and b"data: [DONE]" not in lines[:-2]
+    assert b"\\r" in reply.content and b"\r" not in reply.content
+
+
 @pytest.mark.parametrize("num_states", [0, 8])
 @pytest.mark.parametrize("shared", [False, True])
 async def test_keys_share_a_cache_only_if_told_to_and_never_their_usage(text, shared, num_states):

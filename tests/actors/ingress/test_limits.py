@@ -8,8 +8,10 @@ from pathlib import Path
 import msgspec
 import pytest
 import trio
+import trio.testing
 
-from actors.ingress import uploads
+from actors.ingress import capacity, tabs, uploads
+from actors.ingress.replies import current_request
 from actors.ingress.sockets import limits as socket_limits
 from model.text.images import decoding, picture
 from model.text.oversize import counting_limit
@@ -205,7 +207,7 @@ async def test_a_head_that_trickles_in_is_cut_off(text, clock, tmp_path):
 
 
 async def test_one_keys_open_bodies_are_limited_and_anothers_are_not(text, monkeypatch):
-    monkeypatch.setattr(uploads, "MAX_HELD_BYTES", 1500)
+    monkeypatch.setattr(tabs, "MAX_HELD_BYTES", 1500)
     body = BODIES[COMPLETIONS] | {"padding": "x" * 1000}
     worker = ScriptedWorker(text, Endless("x"), step_seconds=0.01)
     async with scripted_server(worker, api_keys={"a": "1", "b": "2"}) as server:
@@ -222,6 +224,34 @@ async def test_one_keys_open_bodies_are_limited_and_anothers_are_not(text, monke
         await held.aclose()
         await eventually(lambda: not server.pipeline.jobs)
         assert [(await ask("1")).status_code for _ in range(2)] == [200, 200]
+
+
+async def test_a_keys_sockets_share_that_limit(text, clock, tmp_path, monkeypatch):
+    monkeypatch.setattr(tabs, "MAX_HELD_BYTES", 1500)
+    endless = request(1, COMPLETIONS, BODIES[COMPLETIONS], padding="x" * 1000)
+    brief = request(1, COMPLETIONS, endless["body"], max_tokens=1)
+    worker = ScriptedWorker(text, Endless("x"), step_seconds=1)
+    async with socket_host(worker, tmp_path) as host, host.connect(MULTIPLEX) as client:
+        async with host.connect(MULTIPLEX) as other:
+            await other.send(endless)
+            await eventually(lambda: host.pipeline.jobs)
+            refused = await client.ask(brief)
+            assert refused["status"] == 429 and "this key's" in refused["error"]["message"]
+        await eventually(lambda: host.serving == 1)
+        assert [(await client.ask(brief))["type"] for _ in range(2)] == ["done", "done"]
+
+
+@pytest.mark.parametrize("method", ["POST", "PUT", "GET"])
+async def test_a_body_that_nobody_reads_is_not_held(text, clock, tmp_path, method):
+    head = f"{method} /health HTTP/1.1\r\nhost: localhost\r\ncontent-length: {2**25}\r\n\r\n"
+    async with socket_host(ScriptedWorker(text), tmp_path) as host:
+        bodies = []
+        host.app.before_request(lambda: bodies.append(current_request().body))
+        stream = host.dial(trio.testing.lockstep_stream_pair)
+        await stream.send_all(head.encode() + bytes(2**22))
+        await trio.sleep(1)
+        assert [len(body._data) for body in bodies] == [0]
+        await stream.aclose()
 
 
 def test_the_manual_states_the_limits_as_they_are():
@@ -248,7 +278,10 @@ def test_the_manual_states_the_limits_as_they_are():
         "Time to send a body": f"{uploads.PATIENCE_SECONDS:g} s of silence, or as far behind "
         f"{uploads.LEAST_RATE // 1024} KiB a second",
         "Replies in the queue": f"{settings.max_waiting:,} (`--max-waiting`)",
-        "Bodies of a key's open HTTP requests": mebibytes(uploads.MAX_HELD_BYTES),
+        "Bodies of a key's open requests, sockets' included": mebibytes(tabs.MAX_HELD_BYTES),
+        "Idle connections": f"{capacity.MAX_IDLE:,}, for {config.keep_alive_timeout} s each",
+        "Busy connections": f"{capacity.busy_seats_for(2**16):,}, given 65,536 "
+        "[open files](deployment.md#connections)",
         "A key's sockets": f"{settings.max_sockets:,} (`--max-sockets`)",
         "Open requests on a socket": f"{socket_limits.MAX_REQUESTS}, of "
         f"{mebibytes(socket_limits.MAX_REQUEST_BYTES)} together",

@@ -9,6 +9,7 @@ import h2.settings
 import pytest
 import trio
 import trio.testing
+from hypercorn.config import Config
 from hypercorn.events import RawData
 from hypercorn.trio import tcp_server
 
@@ -22,7 +23,8 @@ from tests.support.harness import (
 )
 from tests.support.http import BODIES, Http2, frames, post_and_hold, raw_post
 from tests.support.scripted import Endless, ScriptedWorker
-from tests.support.sockets import socket_host
+from tests.support.sockets import handshake, socket_host
+from wire.limits import MAX_BODY_BYTES
 
 CHAT = "/v1/chat/completions"
 STREAM = BODIES[CHAT] | {"stream": True}
@@ -51,7 +53,7 @@ async def test_a_body_may_be_larger_than_16_mib(text):
     async with scripted_server(ScriptedWorker(text)) as server:
         reply = await server.client.post(CHAT, json=BODIES[CHAT] | {"padding": "x" * 17 * 2**20})
         assert reply.status_code == 200
-        reply = await server.client.post(CHAT, content=b" " * (workarounds.MAX_BODY_BYTES + 1))
+        reply = await server.client.post(CHAT, content=b" " * (MAX_BODY_BYTES + 1))
     assert (reply.status_code, reply.json()["error"]["code"]) == (413, "payload_too_large")
 
 
@@ -176,6 +178,33 @@ async def test_a_connection_that_its_client_has_closed_is_not_kept_alive(text, c
         await stream.aclose()
         await trio.sleep(1)
         assert host.serving == 0
+
+
+async def _send_the_preface(stream):
+    await Http2(stream).flush()
+
+
+async def _reset_a_stream(stream):
+    client = Http2(stream)
+    id = await client.request("POST", CHAT, end=False)
+    await trio.sleep(1)
+    client.connection.reset_stream(id)
+    await client.flush()
+
+
+async def _fail_a_handshake(stream):
+    await stream.send_all(handshake("/v1/ws").replace(b"version: 13", b"version: 12"))
+
+
+@pytest.mark.parametrize("opening", [_send_the_preface, _reset_a_stream, _fail_a_handshake])
+async def test_an_idle_connection_times_out_however_it_came_to_be(text, clock, tmp_path, opening):
+    async with socket_host(ScriptedWorker(text), tmp_path) as host:
+        await opening(stream := host.dial())
+        await trio.sleep(Config.keep_alive_timeout - 1)
+        assert host.serving == 1
+        await trio.sleep(3)
+        assert host.serving == len(host.app.capacity) == 0
+        await stream.aclose()
 
 
 async def test_a_write_waits_only_for_room_and_keeps_its_place():

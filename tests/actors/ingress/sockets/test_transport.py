@@ -9,7 +9,6 @@ from h2.events import DataReceived
 from trio.testing import lockstep_stream_pair
 from trio_websocket import ConnectionRejected, open_websocket_url, wrap_client_stream
 
-from actors.ingress import socket_stream
 from actors.ingress.access import Access, Keys
 from actors.ingress.sockets import limits
 from tests.support.harness import assert_nothing_left, eventually, scripted_server
@@ -218,7 +217,7 @@ async def test_a_hang_up_amid_many_messages_leaves_no_task(text, tmp_path, clock
 
 
 async def test_a_message_that_is_too_large_is_skipped(text, tmp_path, clock, monkeypatch):
-    monkeypatch.setattr(socket_stream, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_MESSAGE_BYTES", 1000)
     spelt = json.dumps(HELLO)
     async with socket_host(ScriptedWorker(text), tmp_path) as host:  # noqa: SIM117
         async with host.connect(MULTIPLEX) as client:

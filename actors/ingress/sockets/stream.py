@@ -10,7 +10,7 @@ from hypercorn.protocol.events import Event as StreamEvent
 from hypercorn.protocol.ws_stream import WebsocketBuffer, WSStream
 from wsproto.events import Message, Ping
 
-from wire.limits import MAX_BODY_BYTES
+from actors.ingress.sockets import limits
 
 # What `SocketStream` adds to ASGI: two types of message to send, and an extension to read.
 SOCKET_PING, SOCKET_DROP, SOCKET_HEARD = "tercet.ping", "tercet.drop", "tercet.heard"
@@ -40,7 +40,7 @@ class SocketStream(WSStream):
 
     async def handle(self, event: StreamEvent) -> None:
         if isinstance(event, Request):
-            self.buffer = _MessageBuffer(MAX_BODY_BYTES)
+            self.buffer = _MessageBuffer(limits.MAX_MESSAGE_BYTES)
             event = replace(event, headers=list(filter(_suits_a_handshake, event.headers)))
         elif isinstance(event, Body | Data) and not self.closed:
             if not self.handshake.accepted:

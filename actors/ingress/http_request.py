@@ -6,7 +6,6 @@ A successful request can end in `Cancelled` too, so its outcome is recorded, nev
 """
 
 from collections.abc import Mapping
-from typing import cast
 
 import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGIReceiveEvent, ASGISendCallable
@@ -14,7 +13,7 @@ from quart import Request
 from quart_trio.asgi import TrioASGIHTTPConnection
 from quart_trio.wrappers import TrioRequest
 
-from actors.ingress import uploads
+from actors.ingress.uploads import Upload
 from actors.job import Caller, Events
 from actors.journal import log_request
 from wire import sse
@@ -25,6 +24,7 @@ _UPLOAD_GRACE_SECONDS = 5.0
 
 
 class HttpRequest(TrioRequest):
+    body: Upload
     id: str
     send: ASGISendCallable
     caller: Caller
@@ -50,7 +50,9 @@ class HttpRequest(TrioRequest):
         )
 
 
-class Connection(TrioASGIHTTPConnection):
+class HttpCycle(TrioASGIHTTPConnection):
+    """What Quart calls a connection: one request and its reply."""
+
     async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
         self._uploaded = trio.Event()
 
@@ -64,24 +66,23 @@ class Connection(TrioASGIHTTPConnection):
 
     def _create_request_from_scope(self, send: ASGISendCallable) -> Request:
         request = super()._create_request_from_scope(send)
-        if request.method == "POST":
-            request.body = uploads.Upload(request.content_length)
+        request.body = Upload(request.content_length)
+        if request.method != "POST":
+            request.body.discard()
         return request
 
     async def handle_messages(  # type: ignore[override]
-        self, nursery: trio.Nursery, request: Request, receive: ASGIReceiveCallable
+        self, nursery: trio.Nursery, request: HttpRequest, receive: ASGIReceiveCallable
     ) -> None:
         async def receive_in_step() -> ASGIReceiveEvent:
-            if isinstance(request.body, uploads.Upload):
-                await request.body.wait_for_room()
+            await request.body.wait_for_room()
             return await receive()
 
         await super().handle_messages(nursery, request, receive_in_step)
 
     async def handle_request(  # type: ignore[override]
-        self, nursery: trio.Nursery, request: Request, send: ASGISendCallable
+        self, nursery: trio.Nursery, request: HttpRequest, send: ASGISendCallable
     ) -> None:
-        request = cast(HttpRequest, request)
         request.id, request.send = new_id("req_"), send
         # OpenAI's name, and Anthropic's.
         request.reply_headers = {"x-request-id": request.id, "request-id": request.id}
@@ -103,8 +104,7 @@ class Connection(TrioASGIHTTPConnection):
 
     async def _let_upload_end(self, request: HttpRequest) -> None:
         """An HTTP/1 client that is still sending would get a reset, and never see our refusal."""
-        if isinstance(request.body, uploads.Upload):
-            request.body.discard()
+        request.body.discard()
         if request.http_version != "2":
             with trio.move_on_after(_UPLOAD_GRACE_SECONDS):
                 await self._uploaded.wait()

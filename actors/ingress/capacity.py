@@ -1,0 +1,108 @@
+"""How many connections may be open. They must never take the process's last file descriptor.
+
+A connection is busy while it has a request or a WebSocket open, and otherwise idle. When there are
+too many, the longest idle one is closed. Some seats are never given to work, so that a newcomer can
+always be told so with a 429, and a health check answered.
+"""
+
+import math
+import resource
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+import trio
+
+from wire.errors import Overloaded
+
+MAX_IDLE = 4096
+
+_WANTED_DESCRIPTORS = 2**16
+_OWN_DESCRIPTORS = 128  # for the worker's pipes, the store and the console
+_FEWEST_SEATS = 16
+
+
+def raise_descriptor_limit() -> None:
+    """The usual soft limit, 1,024, is below what the queue and the sockets may hold."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if _at_most_wanted(soft) < (wanted := _at_most_wanted(hard)):
+        with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _at_most_wanted(limit: int) -> int:
+    is_unlimited = limit == resource.RLIM_INFINITY
+    return _WANTED_DESCRIPTORS if is_unlimited else min(limit, _WANTED_DESCRIPTORS)
+
+
+def descriptor_limit() -> int:
+    return _at_most_wanted(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+
+
+def seats_for(descriptors: int) -> int:
+    """A request may need a second descriptor: for an upstream, an image's host or a file."""
+    return max((descriptors - _OWN_DESCRIPTORS) // 2, _FEWEST_SEATS)
+
+
+def busy_seats_for(descriptors: int) -> int:
+    return seats_for(descriptors) * 7 // 8
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """One connection."""
+
+    close: Callable[[], None]  # frees its descriptor at once
+    idle_seconds: float
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    requests: int = 0
+
+
+class Capacity:
+    def __init__(self) -> None:
+        self._busy: set[Seat] = set()
+        self._idle: dict[Seat, None] = {}  # the longest idle first
+
+    def __len__(self) -> int:
+        return len(self._busy) + len(self._idle)
+
+    @contextmanager
+    def seated(self, seat: Seat) -> Iterator[None]:
+        """The block is cancelled once the connection has been idle for too long."""
+        try:
+            with seat.scope:
+                self._set_idle(seat)
+                yield
+        finally:
+            self._idle.pop(seat, None)
+
+    @contextmanager
+    def serving(self, seat: Seat) -> Iterator[None]:
+        self._idle.pop(seat, None)
+        self._busy.add(seat)
+        seat.requests += 1
+        seat.scope.deadline = math.inf
+        try:
+            yield
+        finally:
+            seat.requests -= 1
+            if not seat.requests:
+                self._busy.remove(seat)
+                self._set_idle(seat)
+
+    def require_room(self) -> None:
+        """For a request that is being served, and so is counted already."""
+        if len(self._busy) > (most := busy_seats_for(descriptor_limit())):
+            raise Overloaded(
+                f"{most:,} connections are busy, which is the most that the server's limit on "
+                "open files allows."
+            )
+
+    def _set_idle(self, seat: Seat) -> None:
+        self._idle[seat] = None
+        seat.scope.deadline = trio.current_time() + seat.idle_seconds
+        room = min(seats_for(descriptor_limit()) - len(self._busy), MAX_IDLE)
+        while len(self._idle) > max(room, 0):
+            longest = next(iter(self._idle))
+            del self._idle[longest]
+            longest.close()
