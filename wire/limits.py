@@ -24,6 +24,8 @@ MAX_LOGPROBS = 20
 MAX_PDF_SECONDS = 60  # of CPU for one; a request begins no other once its PDFs have taken as long
 MAX_PDF_MEMORY = 2**30
 MAX_PDF_CHARACTERS = 16_000_000  # of all a request's PDFs
+MAX_PDFS_RUNNING = 4  # of all requests
+MAX_PDFS_WAITING = 20  # each holds one of the server's 40 threads, and other requests need the rest
 
 
 class OverLimit(InvalidRequest):

@@ -44,18 +44,17 @@ def test_a_damaged_pdf_is_not_quoted_in_the_log(capfd):
 
 
 @pytest.mark.parametrize(
-    ("limit", "value", "piece", "cause"),
+    ("limit", "value", "piece", "times", "cause"),
     [
-        ("MAX_PDF_SECONDS", 0.05, b"(a) Tj " * 100_000, "over 0.05 s"),
-        ("MAX_PDF_MEMORY", 2**26, b" " * 2**20, "over 64 MiB"),
+        ("MAX_PDF_SECONDS", 0.05, b"(a) Tj ", 500_000, "over 0.05 s"),
+        ("MAX_PDF_MEMORY", 2**26, b" ", 40 * 2**20, "over 64 MiB"),
     ],
     ids=["time", "memory"],
 )
-def test_a_small_file_that_asks_for_much_is_stopped(monkeypatch, limit, value, piece, cause):
+def test_a_small_file_that_asks_for_much_is_stopped(monkeypatch, limit, value, piece, times, cause):
     monkeypatch.setattr(extractor, limit, value)
-    bomb = packed_pdf(piece * (5 if limit == "MAX_PDF_SECONDS" else 40))
     with pytest.raises(Unreadable, match=f"^p: the PDF takes {cause}"):
-        document_text(bomb, "p")
+        document_text(packed_pdf(piece * times), "p")
 
 
 @pytest.fixture
@@ -144,7 +143,8 @@ def test_a_full_queue_is_an_overload_and_leaves_no_trace(monkeypatch):
         return Extract("Read")
 
     monkeypatch.setattr(extractor, "_run_child", run)
-    monkeypatch.setattr(extractor, "MAX_ADMITTED", 1)
+    monkeypatch.setattr(extractor, "MAX_PDFS_RUNNING", 1)
+    monkeypatch.setattr(extractor, "MAX_PDFS_WAITING", 0)
     pdfs = Extractor()
     first = threading.Thread(target=pdfs.extract, args=[b"first"])
     first.start()

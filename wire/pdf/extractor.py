@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wire.errors import Overloaded
-from wire.limits import MAX_PDF_CHARACTERS, MAX_PDF_MEMORY, MAX_PDF_SECONDS
-
-MAX_RUNNING = 4
-MAX_ADMITTED = 24  # each holds one of the server's 40 threads, and other requests need the rest
+from wire.limits import (
+    MAX_PDF_CHARACTERS,
+    MAX_PDF_MEMORY,
+    MAX_PDF_SECONDS,
+    MAX_PDFS_RUNNING,
+    MAX_PDFS_WAITING,
+)
 
 _CHILD = Path(__file__).with_name("child.py")
 _CRASHES = (-signal.SIGSEGV, -signal.SIGABRT)
@@ -34,8 +37,8 @@ class Extractor:
     def __init__(self) -> None:
         self._recent: OrderedDict[bytes, Extract] = OrderedDict()  # by digest, the oldest first
         self._lock = threading.Lock()
-        self._admitted = threading.Semaphore(MAX_ADMITTED)
-        self._running = threading.Semaphore(MAX_RUNNING)
+        self._admitted = threading.Semaphore(MAX_PDFS_RUNNING + MAX_PDFS_WAITING)
+        self._running = threading.Semaphore(MAX_PDFS_RUNNING)
 
     def recall(self, content: bytes) -> Extract | None:
         digest = _digest(content)
@@ -46,7 +49,7 @@ class Extractor:
 
     def extract(self, content: bytes) -> Extract:
         if not self._admitted.acquire(blocking=False):
-            raise Overloaded(f"{MAX_ADMITTED} PDFs are waiting to be read, which is the most.")
+            raise Overloaded(f"{MAX_PDFS_WAITING} PDFs are waiting to be read, which is the most.")
         try:
             with self._running:
                 extract = _run_child(content)

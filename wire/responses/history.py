@@ -58,9 +58,8 @@ def _read_item(
         case FunctionCall() | CustomCall() | SearchCall():
             return Message("assistant", calls=(_call(item, toolbox),))
         case CallOutput():
-            return Message(
-                "tool", _output_content(item.output, param, documents), call_id=item.call_id
-            )
+            output = _output_content(item.output, param, documents)
+            return Message("tool", output, call_id=item.call_id)
         case SearchOutput():
             found = toolbox.add_late(item.tools) or "No tools were found."
             return Message("tool", (found,), call_id=item.call_id)
