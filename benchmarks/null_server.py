@@ -7,6 +7,7 @@ import trio
 
 from actors.engine import Blueprint
 from actors.scheduler.policy import Limits
+from actors.worker.effort import Effort
 from benchmarks.server import SMOLLM2
 from model.checkpoint import fetch_text_side
 from model.protocol import FromWorker, Launch, Output, Plan, Ready, Result, ToWorker
@@ -37,6 +38,9 @@ class NullLink:
         token = [self._token]
         outputs = [Output(a.sequence, a.start + a.count, token * a.sample) for a in plan.advance]
         return Result(plan.epoch, plan.step, outputs, 1e-6)
+
+    def effort(self) -> Effort:
+        return Effort()
 
 
 def draw_blueprint(settings: Settings) -> Blueprint:

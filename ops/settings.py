@@ -205,7 +205,8 @@ class Settings(BaseSettings):
     keep_alive: PositiveFloat = 10.0
     """Seconds of silence after which a stream gets a keep-alive."""
     step_timeout: PositiveFloat = 120.0
-    """Seconds after which a step is taken to hang, and the worker is replaced."""
+    """Seconds after which a step is taken to hang, and the worker is replaced. A load may make no
+    progress for as long, or for 120 if that is more."""
     drain_timeout: float = Field(30.0, ge=0)
     """Seconds that running requests get to finish after SIGTERM."""
     log_format: LogFormat = "plain"
