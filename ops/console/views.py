@@ -1,4 +1,9 @@
-"""What the server tells a console. These are also the shapes that `--json` prints."""
+"""What the server tells a console.
+
+These are also what `--json` prints and what a capture's files hold, as docs/console.md states them.
+Every later release must read those files, so a field may be added, with a default, and none may be
+renamed, removed or given another meaning.
+"""
 
 from typing import Literal
 
@@ -6,13 +11,15 @@ from msgspec import Struct
 
 # The pipeline
 
+State = Literal["loading", "serving", "paused", "unhealthy"]
+
 
 class About(Struct, frozen=True):
     pid: int
     socket: str
     address: str | None
     model: str
-    state: Literal["loading", "serving", "paused", "unhealthy"]
+    state: State
     gateway: bool
     uptime: float
     log_level: str
@@ -105,11 +112,17 @@ class Output(Struct):
     finish: str | None = None
 
 
+Verdict = Literal[
+    "hit", "cold", "extended", "diverged", "retokenized", "unusable", "between_snapshots"
+]
+
+
 class CacheMiss(Struct, frozen=True):
-    verdict: Literal["hit", "cold", "extended", "diverged", "retokenized", "unusable"]
+    verdict: Verdict
     position: int  # tokens taken from the cache
+    shared: int  # tokens in common, which are more where a model resumes only at snapshots
     prompt_tokens: int
-    in_system: bool  # that position is within the system text and the tools
+    in_system: bool  # those end within the system text and the tools
     common: str  # the end of what both have
     this: str
     cached: str

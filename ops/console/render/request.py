@@ -43,10 +43,12 @@ _VERDICTS = {
     "hit": "The whole prompt was in the cache.",
     "cold": "The cache held no prompt to compare it with.",
     "extended": "It goes on where the closest cached prompt ends; the rest was new or evicted.",
-    "diverged": "It left the closest cached prompt at token {position:,}{where}.",
-    "retokenized": "At token {position:,}{where}, the same text was cut into other tokens.",
+    "diverged": "It left the closest cached prompt at token {shared:,}{where}.",
+    "retokenized": "At token {shared:,}{where}, the same text was cut into other tokens.",
     "unusable": "The cache had more, but the prompt had to be scored or there was no room to copy.",
+    "between_snapshots": "The whole prompt was the start of a cached one.",
 }
+_SNAPSHOTS = " This model resumes only at a snapshot, so {:,} of the tokens in common went unused."
 _SHOWN_CHARACTERS = 20_000
 _AGREEING_CHARACTERS = 12
 
@@ -107,9 +109,10 @@ def cache(record: Record, width: int, *, gateway: bool, in_full: bool = True) ->
     reused = f"{miss.position:,} of {miss.prompt_tokens:,} tokens came from the cache. "
     verdict = Text.assemble(
         (reused, f"bold {BLUE}"),
-        _VERDICTS[miss.verdict].format(position=miss.position, where=where),
+        _VERDICTS[miss.verdict].format(shared=miss.shared, where=where),
+        _SNAPSHOTS.format(miss.shared - miss.position) if miss.shared > miss.position else "",
     )
-    if miss.verdict in ("hit", "cold"):
+    if miss.verdict in ("hit", "cold", "between_snapshots"):
         return verdict
     parts: list[RenderableType] = [verdict, Text(), _fork(miss, width)]
     if in_full:
@@ -178,7 +181,7 @@ def _fork(miss: CacheMiss, width: int) -> Text:
     rows = [
         Text.assemble("this    ", before, ours),
         Text.assemble("cached  ", before, theirs or ("(it ends here)", GREY)),
-        Text(" " * (8 + before.cell_len)) + Text(f"▲ token {miss.position:,}", f"bold {AMBER}"),
+        Text(" " * (8 + before.cell_len)) + Text(f"▲ token {miss.shared:,}", f"bold {AMBER}"),
     ]
     return lines(fit(row, width) for row in rows)
 

@@ -7,16 +7,16 @@ from os.path import commonprefix
 from actors.trace import Departure
 from model.text.prompt import FIRST_STAND_IN, Prompt
 from model.text.vocabulary import Vocabulary
-from ops.console.views import CacheMiss
+from ops.console.views import CacheMiss, Verdict
 
 _TOKENS_SHOWN = 64
 
 
 def explain_miss(prompt: Prompt, departure: Departure, vocabulary: Vocabulary) -> CacheMiss:
-    position, theirs = departure.position, list(departure.cached)
+    position, shared, theirs = departure.position, departure.shared, list(departure.cached)
     tokens = prompt.cache_tokens()
-    before = tokens[max(0, position - _TOKENS_SHOWN) : position]
-    ours = tokens[position : position + _TOKENS_SHOWN]
+    before = tokens[max(0, shared - _TOKENS_SHOWN) : shared]
+    ours = tokens[shared : shared + _TOKENS_SHOWN]
 
     def spell(tokens: Sequence[int]) -> str:
         pieces: list[bytes] = []
@@ -30,13 +30,14 @@ def explain_miss(prompt: Prompt, departure: Departure, vocabulary: Vocabulary) -
     common = commonprefix([this, cached])  # noqa: RUF071 (by character, as wanted)
     this, cached = this[len(common) :], cached[len(common) :]
 
-    def miss(verdict: str, common: str, this: str, cached: str) -> CacheMiss:
-        in_system = position < prompt.system_end
-        return CacheMiss(verdict, position, len(prompt.tokens), in_system, common, this, cached)  # type: ignore[arg-type]
+    def miss(verdict: Verdict, common: str, this: str, cached: str) -> CacheMiss:
+        in_system = shared < prompt.system_end
+        return CacheMiss(verdict, position, shared, len(tokens), in_system, common, this, cached)
 
     # The last token is always computed, for its logits.
-    if position and len(ours) == 1 and theirs[:1] in ([], ours):
-        return miss("hit", spell(before + ours), "", "")
+    if shared and len(ours) == 1 and theirs[:1] in ([], ours):
+        verdict: Verdict = "hit" if position == shared else "between_snapshots"
+        return miss(verdict, spell(before + ours), "", "")
     if not theirs:
         return miss("extended" if position else "cold", common, this, "")
     if theirs[0] == ours[0]:

@@ -4,16 +4,20 @@ import tracemalloc
 import weakref
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 import trio
+from rich.console import Console
 
 from actors.job import Caller
 from ops.console import protocol as ask
 from ops.console.protocol import ConsoleError
+from ops.console.render.request import cache
 from ops.console.server import history
 from ops.console.server.actor import ConsoleActor
 from ops.console.server.history import Entry
 from ops.console.server.session import Session
+from ops.console.views import Record
 from ops.settings import Settings
 from tests.support.consoles import CALL, CHAT_TOOLS, SCHEMA, chat, watched
 from tests.support.harness import completion, run, socketless_client
@@ -182,8 +186,32 @@ async def test_why_the_cache_missed(text, clock, earlier, prompt, verdict, posit
         assert bool(miss["cached"]) == bool(cached)
 
 
-async def test_a_miss_says_whether_it_is_in_the_system_text(text, clock):
-    async with watched(ScriptedWorker(text)) as server:
+@pytest.mark.parametrize(
+    ("second", "verdict", "position", "shared", "said"),
+    [
+        (completion("It is 09:14. Go on."), "hit", 18, 18, "in the cache."),
+        (completion("It is 09:14. Go on.!?And"), "extended", 20, 20, "(it ends here)"),
+        (completion("It is 09:27. Go on."), "diverged", 0, 9, "▲ token 9"),
+        (completion("It is 09:14. Go on.?!"), "diverged", 18, 19, "so 1 of the tokens"),
+        (completion("It is 09:14."), "between_snapshots", 0, 11, "so 11 of the tokens"),
+        (completion("It is 09:14. Go on.", echo=True, logprobs=0), "unusable", 0, 0, "scored"),
+    ],
+)
+async def test_why_a_model_with_state_missed(text, clock, second, verdict, position, shared, said):
+    async with watched(ScriptedWorker(text, "!", num_states=8)) as server:
+        await generate(server, "first", completion("It is 09:14. Go on."))
+        await generate(server, "second", second)
+        record = msgspec.convert(await server.ask(ask.Inspect("second")), Record)
+    miss, screen = record.detail.cache, Console(width=200)
+    assert (miss.verdict, miss.position, miss.shared) == (verdict, position, shared)
+    with screen.capture() as shown:
+        screen.print(cache(record, 200, gateway=False))
+    assert said in shown.get()
+
+
+@pytest.mark.parametrize("num_states", [0, 16])
+async def test_a_miss_says_whether_it_is_in_the_system_text(text, clock, num_states):
+    async with watched(ScriptedWorker(text, num_states=num_states)) as server:
         places = []
         for system, user in [("At 1.", "Hi"), ("At 2.", "Hi"), ("At 2.", "Ho")]:
             await server.post(CHAT, chat({"role": "system", "content": system}, user))
