@@ -273,6 +273,12 @@ def test_the_manual_states_the_limits_as_they_are():
         "Logprobs for a token": f"{limits.MAX_LOGPROBS}",
         "Images": f"{picture.MAX_IMAGES}, of {mebibytes(picture.MAX_BYTES)}",
         "An image's pixels": f"{decoding.MAX_PIXELS:,}",
+        "Reading one PDF": f"{limits.MAX_PDF_SECONDS} CPU-seconds and "
+        f"{mebibytes(limits.MAX_PDF_MEMORY)}",
+        "A request's PDFs": f"{limits.MAX_PDF_CHARACTERS:,} characters; none is begun after "
+        f"{limits.MAX_PDF_SECONDS} CPU-seconds",
+        "PDFs being read": f"{limits.MAX_PDFS_RUNNING} at once, and "
+        f"{limits.MAX_PDFS_WAITING} waiting",
         "Text for `/tokenize`": f"{counting_limit(1):,} tokens, or the context if longer",
         "Time to send the headers": f"{config.keep_alive_timeout} s",
         "Time to send a body": f"{uploads.PATIENCE_SECONDS:g} s of silence, or as far behind "
