@@ -65,6 +65,9 @@ class Load:
         streams = []
         try:
             with trio.fail_after(PATIENCE_SECONDS):
+                # Uncached, the prompts take so many slow steps that the replies fill the KV.
+                async with self.client() as client:
+                    await over_http(client, CHAT, body | {"max_tokens": 1}, Heard())
                 for _ in range(count):
                     streams.append(await post_and_hold(self.port, CHAT, body | NEVER_ENDING))
                 for stream in streams:
