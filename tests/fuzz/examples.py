@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from tests.fuzz import bodies
 from tests.support import upstreams as up
 from tests.support.sockets import create, request
 
@@ -38,11 +39,19 @@ def upstream_streams():
         up.called(0, arguments=":1}"),
         up.called(1, "y", "write"),
     ]
+    tangled = [
+        up.called(0, arguments='{"a": "}'),
+        up.called(1, "y", "write", "{}"),
+        up.said("Between"),
+        up.called(0, "x", "read", '"}'),
+        up.called(None, "z", "read", "not JSON"),
+    ]
     whole = {"choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]}
     error = {"error": {"message": "The maximum context length is 9 tokens, not 20.", "code": 400}}
     streams = [
         ("chat", [up.delta(reasoning_content="Hm"), up.said("Hi <think>"), scored, *up.ending()]),
         ("chat", [*calls, *up.ending("tool_calls")]),
+        *(("chat", [*tangled, *up.ending(reason)]) for reason in ("tool_calls", "length")),
         ("chat", [json.dumps(whole).encode()]),
         ("chat", [up.said("Hi"), b"event: error\r\n", error]),
         ("plain", [up.raw("a", logprobs=scores), up.raw("", "length"), up.usage(), up.DONE]),
@@ -89,5 +98,6 @@ def requests():
     for path in sorted((DATA / "agent-requests").glob("c*.json")):
         route = up.MESSAGES if path.name.startswith("claude") else up.RESPONSES
         found.append((route, json.loads(path.read_bytes())))
+    found += bodies.by_route()
     packed = _example(f"{up.CHAT} application/msgpack", msgspec.msgpack.encode(up.BODIES[up.CHAT]))
     return [*(_example(route, body) for route, body in found), packed]

@@ -3,6 +3,8 @@
 import json
 import re
 
+from wire.responses.sealed import seal, unseal
+
 _FRAGMENTS = [
     *(bytes([byte]) for byte in b'\0\r\n\xff\xc3"\\{}[],:<>'),
     *(b"\xef\xbb\xbf", b"\r\n", b"\\ud83d", b"\\u0000", b"1e999", b"NaN", b"-0", b"9" * 4400),
@@ -12,6 +14,7 @@ _VALUES = [
     *(None, True, False, 0, -1, 1, 3, 2**31, 2**63, 2**70, 0.5, 1e308),
     *("", " ", "\ud83d", "\0", "é" * 300, "{", "<|im_end|>", "{{ 1 }}", "%s", "data:,", "(", "#"),
     *([], [[]], [None], {}, {"": {}}, {"$ref": "#"}, {"type": []}, {"anyOf": []}, {"enum": [{}]}),
+    *(f'{{"a": {value}}}' for value in ("[" * 300 + "]" * 300, "9" * 4400, "1e999", '"\\ud83d"')),
 ]
 _OBJECT = re.compile(rb"\{.*\}")
 
@@ -35,6 +38,8 @@ def mutate(data, others, rng):
 def _mutate_json(data, other, rng):
     if not (places := _places(root := _parsed(data))):
         return None
+    if rng.random() < 0.2 and _mutate_embedded(places, other, rng):
+        return json.dumps(root).encode()
     parent, key = rng.choice(places)
     donors = _places(_parsed(match[0])) if (match := _OBJECT.search(other)) else []
     donor, its_key = rng.choice(donors or _places(_parsed(data)))
@@ -50,6 +55,20 @@ def _mutate_json(data, other, rng):
         case _:
             parent[key] = rng.choice(_VALUES)
     return json.dumps(root).encode()
+
+
+def _mutate_embedded(places, other, rng):
+    """Damage the JSON in a string, sealed or not, if there is any."""
+    strings = [(parent, key) for parent, key in places if isinstance(parent[key], str)]
+    holders = [(p, key) for p, key in strings if p[key].startswith("{") or unseal(p[key])]
+    if not holders:
+        return False
+    parent, key = rng.choice(holders)
+    sealed = unseal(parent[key])
+    inner = (sealed or parent[key]).encode(errors="replace")
+    changed = (_mutate_json(inner, other, rng) or inner[:-1]).decode(errors="replace")
+    parent[key] = seal(changed) if sealed else changed
+    return True
 
 
 def _parsed(data):

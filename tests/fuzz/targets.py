@@ -1,36 +1,19 @@
 """All that we parse ourselves, each as a function of bytes that raises only if we are at fault."""
 
 import json
-import tempfile
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
-from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 
-from actors.ingress.routes import ENDPOINTS
-from actors.messages import Chunk, Retired
-from actors.reply import Reply
-from actors.tokenizer import Preparer
-from actors.trace import Trace
 from actors.upstream.choices import ChatReader, PlainReader
 from actors.upstream.plan import CHAT, Plan
 from actors.upstream.reply import UpstreamReply
-from model.sampling import Defaults
 from model.text.syntax import SYNTAXES
-from model.text.text_model import TextModel
-from tests.fuzz import examples
-from tests.support.dialects import SERVED
+from tests.fuzz import examples, exchanges
 from tests.support.replies import parse, tool
-from tests.support.scripted import ScriptedWorker
-from tests.support.tiny_formats import write_model
-from wire import sse
 from wire.batches.entries import EntryFile, read_either
 from wire.batches.form import UploadForm
 from wire.batches.request_list import RequestList
 from wire.compact_json import dumps
-from wire.dialect import Generation
 from wire.errors import ApiError
 from wire.events import FinishReason
 from wire.payload import parse_body
@@ -42,8 +25,6 @@ _TOOLS = [
     tool("read_file", ["path"], path="string", limit="integer"),
     tool("exec_command", ["cmd"], cmd="string", timeout="number", env="object"),
 ]
-_DECODERS = {each.path: each.decode for each in ENDPOINTS if isinstance(each, Generation)}
-_FORMATS = ("qwen3_xml", "deepseek_v4", "smollm2")
 
 
 def _pieces(data):
@@ -126,34 +107,13 @@ def socket_message(variant, data):
     return "read"
 
 
-@cache
-def _model(format):
-    with tempfile.TemporaryDirectory() as folder:
-        write_model(Path(folder), format, thinks=False)
-        text = TextModel.load(Path(folder), format=format)
-    return text, Preparer(text, ScriptedWorker(text).ready, Defaults())
-
-
 def request(variant, data):
-    """From a body's bytes, through the template and the grammar, to the last frame of a reply."""
     path, _, media_type = variant.partition(" ")
-    text, preparer = _model(_FORMATS[len(data) % len(_FORMATS)])
     try:
-        decode = _DECODERS.get(path, _DECODERS["/v1/responses/compact"])
-        exchange = decode(parse_body(data, media_type), SERVED)
-        job = SimpleNamespace(request=exchange.request, trace=Trace(), arrived=0, stop=id)
-        submission = preparer.prepare(job)
+        answer = exchanges.accept(path, media_type, data)
     except ApiError as error:
         return _refusal(error)
-    reply, choices = Reply(submission, text), len(submission.prompts) * exchange.request.n
-    tokens = text.vocabulary.encode("Hi") if exchange.request.logprobs is None else []
-    chunks = [Chunk(index, tokens, finish=FinishReason.MAX_TOKENS) for index in range(choices)]
-    events = [*reply.start(0), *reply.feed(chunks, 0), reply.end(Retired(job), 0)]
-    for event in events:
-        for frame in exchange.encoder.feed(event):
-            assert sse.encode([frame]).count(b"\n") <= 3 and b"\r" not in (frame.data or b"")
-    with suppress(ApiError):  # as for a compaction with no summary
-        dumps(exchange.encoder.whole())
+    answer()
     return "read"
 
 
