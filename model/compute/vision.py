@@ -1,8 +1,7 @@
 """Idefics3 and SmolVLM: a SigLIP tower that turns a tile into embeddings, and our dense decoder."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from model.architecture import read_architecture
 from model.compute.decoder import Decoder
 from model.compute.gallery import Encoding
 from model.compute.kernels.backend import Backend, L, Linear, S
+from model.compute.kernels.crew import Crew
 from model.compute.kernels.native import NativeBackend
 from model.compute.network import Network
 from model.compute.weights import Weights
@@ -90,7 +90,7 @@ class _Tower:
         self._layers = [build.layer(index) for index in range(shape.num_hidden_layers)]
         self._norm = build.norm("post_layernorm")
         self._gelu = _tanh_gelu if shape.hidden_act == "gelu_pytorch_tanh" else _exact_gelu
-        self._crew = _Crew(backend)
+        self._crew = Crew(backend.threads) if isinstance(backend, NativeBackend) else None
 
     def encode(self, pixels: bytes) -> Encoding:
         """Returns [patches across, patches across, hidden]."""
@@ -99,7 +99,7 @@ class _Tower:
             hidden += layer.output(self._attend(layer.qkv(layer.attention_norm(hidden))))
             yield
             inner = layer.up(layer.mlp_norm(hidden))
-            self._crew.share(self._gelu, [inner], _GELU_ROWS)
+            self._share(self._gelu, [inner], _GELU_ROWS)
             hidden += layer.down(inner)
             yield
         across = self._shape.patches_across
@@ -114,8 +114,15 @@ class _Tower:
     def _attend(self, qkv: Tensor) -> Tensor:
         projected = qkv.view(len(qkv), 3, self._shape.num_attention_heads, -1)
         out = qkv.new_empty(projected[:, 0].shape)
-        self._crew.share(_attend, [*projected.permute(1, 2, 0, 3), out.transpose(0, 1)], 1)
+        self._share(_attend, [*projected.permute(1, 2, 0, 3), out.transpose(0, 1)], 1)
         return out.flatten(1)
+
+    def _share(self, work: Callable[..., None], tensors: list[Tensor], most: int) -> None:
+        """Do `work` on the tensors, in place: whole, or a crew's `most` rows at a time."""
+        if self._crew is None:
+            work(*tensors)
+        else:
+            self._crew.share(lambda rows: work(*(x[rows] for x in tensors)), len(tensors[0]), most)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
@@ -132,23 +139,6 @@ def _tanh_gelu(x: Tensor) -> None:
 
 def _exact_gelu(x: Tensor) -> None:
     x.copy_(functional.gelu(x))
-
-
-class _Crew:
-    """Beside the native kernels torch has one thread, as its others would spin. These sleep."""
-
-    def __init__(self, backend: Backend[Any, Any]) -> None:
-        self._pool: ThreadPoolExecutor | None = None
-        if isinstance(backend, NativeBackend):
-            self._pool = ThreadPoolExecutor(backend.threads, "tower")
-
-    def share(self, work: Callable[..., None], tensors: Iterable[Tensor], rows: int) -> None:
-        """Do `work` on the tensors, in place, perhaps in pieces of this many rows."""
-        if self._pool is None:
-            work(*tensors)
-        else:
-            pieces = (torch.split(tensor, rows) for tensor in tensors)
-            list(self._pool.map(torch.inference_mode()(work), *pieces))
 
 
 class _Builder:

@@ -6,14 +6,16 @@ their own memory doesn't grow with the number of tokens.
 """
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from model.compute.kernels.crew import Crew
+
 _TILE = 1 << 19  # gathered values, which then stay in the CPU's cache
+_ALONE = Crew()
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,33 +24,6 @@ class Selection:
 
     entries: Tensor  # [rows, dim]
     indices: Tensor  # [tokens, most]: rows of `entries`, or -1, in any place, for none
-
-
-class Crew:
-    """Threads for a kernel's tiles. Beside the native kernels torch has one, as its others spin."""
-
-    def __init__(self, threads: int = 1) -> None:
-        self._threads = threads
-        self._pool = ThreadPoolExecutor(threads - 1, "sparse") if threads > 1 else None
-
-    def share(self, work: Callable[[slice], None], total: int, most: int) -> None:
-        """Do `work` on slices of up to `most`, which cover `total`."""
-        tiles = max(1, -(-total // most))
-        hands = min(self._threads, tiles)
-        tiles += -tiles % hands
-        size = max(1, -(-total // tiles))
-
-        @torch.inference_mode(torch.is_inference_mode_enabled())  # Each thread has its own mode.
-        def do(hand: int) -> None:
-            for start in range(hand * size, total, hands * size):
-                work(slice(start, start + size))
-
-        others = self._pool.map(do, range(1, hands)) if self._pool else ()
-        do(0)
-        list(others)
-
-
-_ALONE = Crew()
 
 
 def sparse_attention(

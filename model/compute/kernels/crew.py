@@ -1,0 +1,34 @@
+"""Threads for work in plain torch beside the native kernels.
+
+Torch is left one thread there, since its others would spin on the kernels' cores. These sleep.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+
+class Crew:
+    def __init__(self, threads: int = 1) -> None:
+        self._threads = threads
+        self._pool = ThreadPoolExecutor(threads - 1, "crew") if threads > 1 else None
+
+    def share(self, work: Callable[[slice], None], total: int, most: int) -> None:
+        """Do `work` on slices of up to `most`, which cover `total`. The caller takes a share."""
+        tiles = max(1, -(-total // most))
+        hands = min(self._threads, tiles)
+        tiles += -tiles % hands
+        size = max(1, -(-total // tiles))
+        # Each takes the next that is left, so one that loses its core holds up only a tile.
+        starts = iter(range(0, total, size))
+
+        @torch.inference_mode(torch.is_inference_mode_enabled())  # Each thread has its own mode.
+        def do() -> None:
+            for start in starts:
+                work(slice(start, start + size))
+
+        others = [self._pool.submit(do) for _ in range(1, hands)] if self._pool else []
+        do()
+        for other in others:
+            other.result()
