@@ -10,9 +10,7 @@ from torch import Tensor
 from model.compute.network import Batch
 from model.compute.sampler import Drawn
 from model.compute.sequence import LiveSequence
-from model.protocol import (
-    Score,
-)
+from model.protocol import Score
 
 
 @dataclass(slots=True)

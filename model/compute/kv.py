@@ -1,5 +1,7 @@
 """Blocks and slots of state as bytes, to be copied, saved, or sent to another replica."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Protocol
 
@@ -7,8 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from model.compute.disk import DiskTier
 from model.compute.network import Network
-from model.protocol import Place
+from model.protocol import (
+    CacheOperation,
+    CopyBlock,
+    CopyState,
+    DropSaved,
+    LoadBlock,
+    Place,
+    ReadKv,
+    SaveBlock,
+    TouchBlocks,
+    WriteKv,
+)
 
 
 class Kv(Protocol):
@@ -46,3 +60,37 @@ class LocalKv:
 
     def _view(self, place: Place) -> Tensor:
         return (self._network.state if place.is_state else self._network.block)(place.index)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """Of one plan's operations."""
+
+    read: list[bytes] = field(default_factory=list)  # one for each `ReadKv`
+    lost: set[int] = field(default_factory=set)  # the blocks that failed to load
+
+
+def operate(operations: Iterable[CacheOperation], kv: Kv, disk: DiskTier | None) -> Outcome:
+    outcome = Outcome()
+    for operation in operations:
+        match operation:
+            case CopyBlock(source, target):
+                kv.copy(Place(source), Place(target))
+            case CopyState(source, target):
+                kv.copy(Place(source, is_state=True), Place(target, is_state=True))
+            case ReadKv(places):
+                outcome.read.append(kv.read(places))
+            case WriteKv(places, data):
+                kv.write(places, data)
+            case SaveBlock(block, key) if disk:
+                disk.save(key, kv.read([Place(block)]))
+            case LoadBlock(block, key):
+                if disk and (saved := disk.load(key)) is not None:
+                    kv.write([Place(block)], saved)
+                else:
+                    outcome.lost.add(block)
+            case TouchBlocks(keys) if disk:
+                disk.touch(keys)
+            case DropSaved() if disk:
+                disk.clear()
+    return outcome

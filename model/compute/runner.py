@@ -16,28 +16,12 @@ from model.compute.chunks import Chunk, pack_batch
 from model.compute.disk import DiskTier
 from model.compute.executor import Executor, HostExecutor
 from model.compute.gallery import Gallery
-from model.compute.kv import Kv, LocalKv
+from model.compute.kv import Kv, LocalKv, operate
 from model.compute.network import Network, never
 from model.compute.sampler import Drawn
 from model.compute.sequence import LiveSequence, StartGuide
 from model.compute.speculation import worth_trying
-from model.protocol import (
-    Admit,
-    Advance,
-    CacheOperation,
-    CopyBlock,
-    CopyState,
-    DropSaved,
-    LoadBlock,
-    Output,
-    Place,
-    Plan,
-    ReadKv,
-    Result,
-    SaveBlock,
-    TouchBlocks,
-    WriteKv,
-)
+from model.protocol import Admit, Advance, Output, Plan, Result
 
 _GRAMMAR_WAIT = 0.02  # seconds, in a step that has nothing else to do
 
@@ -66,7 +50,6 @@ class Runner:
         self._gallery = Gallery(network)
         self._sequences: dict[int, LiveSequence] = {}
         self._errors: dict[int, str] = {}
-        self._read: list[bytes] = []
 
     def run(self, plan: Plan, is_abandoned: Callable[[int], bool] = lambda step: False) -> Result:
         began = time.perf_counter()
@@ -76,8 +59,9 @@ class Runner:
             self._admit(admit)
         self._gallery.begin_step(partial(is_abandoned, plan.step))
         with torch.inference_mode():
-            lost = {block for op in plan.operations if (block := self._operate(op)) is not None}
-            chunks = {a.sequence: chunk for a in plan.advance if (chunk := self._prepare(a, lost))}
+            moved = operate(plan.operations, self._kv, self._disk)
+            prepared = ((a.sequence, self._prepare(a, moved.lost)) for a in plan.advance)
+            chunks = {number: chunk for number, chunk in prepared if chunk}
             self._guess(list(chunks.values()))
             try:
                 if chunks and not self._compute(chunks, partial(is_abandoned, plan.step)):
@@ -87,31 +71,8 @@ class Runner:
                 chunks = {}
         outputs = [self._output(a, chunks.get(a.sequence)) for a in plan.advance]
         forgotten = self._disk.take_forgotten() if self._disk else []
-        read, self._read = self._read, []
-        return Result(plan.epoch, plan.step, outputs, time.perf_counter() - began, forgotten, read)
-
-    def _operate(self, operation: CacheOperation) -> int | None:
-        """Return the block that failed to load, if one did."""
-        match operation, self._disk:
-            case CopyBlock(source, target), _:
-                self._kv.copy(Place(source), Place(target))
-            case CopyState(source, target), _:
-                self._kv.copy(Place(source, is_state=True), Place(target, is_state=True))
-            case SaveBlock(block, key), DiskTier() as disk:
-                disk.save(key, self._kv.read([Place(block)]))
-            case LoadBlock(block, key), DiskTier() as disk:
-                if (data := disk.load(key)) is None:
-                    return block
-                self._kv.write([Place(block)], data)
-            case TouchBlocks(keys), DiskTier() as disk:
-                disk.touch(keys)
-            case DropSaved(), DiskTier() as disk:
-                disk.clear()
-            case ReadKv(places), _:
-                self._read.append(self._kv.read(places))
-            case WriteKv(places, data), _:
-                self._kv.write(places, data)
-        return None
+        seconds = time.perf_counter() - began
+        return Result(plan.epoch, plan.step, outputs, seconds, forgotten, moved.read)
 
     def _release(self, number: int) -> None:
         self._sequences.pop(number, None)
