@@ -6,15 +6,11 @@ A key that a config leaves out has the default that transformers gives it for th
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
-from model.errors import StartupError
-
-T = TypeVar("T")
-Count = Annotated[int, msgspec.Meta(gt=0)]
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+from model.config_fields import Count, Positive, read_fields, unusable, without_nulls
 
 _DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
@@ -109,7 +105,7 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
     """Raises `StartupError` for a model that we can't run."""
     if (model_type := config.get("model_type")) not in DENSE_TYPES:
         raise unusable(f"the decoder {model_type!r} is not one of {', '.join(DENSE_TYPES)}")
-    fields = _convert({**_DEFAULTS[config["model_type"]], **config}, _Config)
+    fields = read_fields({**_DEFAULTS[config["model_type"]], **config}, _Config)
     family = fields.model_type
     rope = _read_rope(fields)
     attention_bias = fields.attention_bias and family in ("llama", "qwen3")
@@ -129,17 +125,6 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
         output_bias=attention_bias,
         mlp_bias=fields.mlp_bias and family == "llama",
     )
-
-
-def _convert(fields: Mapping[str, Any], kind: type[T]) -> T:
-    try:
-        return msgspec.convert(fields, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise unusable(str(error).replace("$.", "")) from None
-
-
-def unusable(cause: str) -> StartupError:
-    return StartupError(f"config.json can't be used: {cause}. Correct it, or choose another model.")
 
 
 def _read_heads(fields: _Config) -> Heads:
@@ -172,8 +157,7 @@ def _read_windows(fields: _Config) -> tuple[int | None, ...]:
 
 
 def _read_rope(fields: _Config) -> Rope:
-    stated = fields.rope_scaling or fields.rope_parameters or {}
-    given = {key: value for key, value in stated.items() if value is not None}
+    given = without_nulls(fields.rope_scaling or fields.rope_parameters or {})
     if any(isinstance(value, dict) for value in given.values()):
         raise unusable("RoPE parameters that differ by layer are not supported")
     kind = str(given.get("rope_type", given.get("type", "default")))
@@ -189,7 +173,7 @@ def _read_rope(fields: _Config) -> Rope:
         "partial_rotary_factor": fields.partial_rotary_factor or 1.0,
         "factor": 1.0,
     }
-    rope = _convert(defaults | given | {"rope_type": kind}, Rope)
+    rope = read_fields(defaults | given | {"rope_type": kind}, Rope)
     if rope.partial_rotary_factor != 1:
         raise unusable("a partial_rotary_factor is not supported")
     if kind == "yarn" and "factor" not in given:

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from model.architecture import Count, Positive, Rope, unusable
+from model.architecture import Rope
+from model.config_fields import Count, Positive, read_fields, unusable, without_nulls
 
 T = TypeVar("T")
 LayerType = Literal[
@@ -100,8 +101,8 @@ class _Schedule(msgspec.Struct, frozen=True):
 
 def read_config(config: Mapping[str, Any]) -> Config:
     """Raises `StartupError` for a model that we can't run."""
-    stated = _without_nulls(config)
-    sizes, schedule = _convert(stated, Sizes), _convert(stated, _Schedule)
+    stated = without_nulls(config)
+    sizes, schedule = read_fields(stated, Sizes), read_fields(stated, _Schedule)
     if sizes.num_attention_heads % sizes.o_groups:
         raise unusable(
             f"{sizes.num_attention_heads} attention heads can't form {sizes.o_groups} o_groups"
@@ -169,7 +170,7 @@ def _ropes(schedule: _Schedule) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
 
 
 def _rope(stated: Mapping[str, Any], sizes: Sizes, dim: int) -> Rope:
-    given = _without_nulls(stated)
+    given = without_nulls(stated)
     kind = given.get("rope_type", given.get("type", "default"))
     if kind not in ("default", "yarn"):
         raise unusable(f"the RoPE type {kind!r} is not one of default, yarn")
@@ -180,15 +181,4 @@ def _rope(stated: Mapping[str, Any], sizes: Sizes, dim: int) -> Rope:
     if kind == "default":
         defaults["factor"] = 1
         given.pop("attention_factor", None)
-    return _convert(defaults | given | {"rope_type": kind}, Rope)
-
-
-def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def _convert(fields: Mapping[str, Any], kind: type[T]) -> T:
-    try:
-        return msgspec.convert(fields, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise unusable(str(error).replace("$.", "")) from None
+    return read_fields(defaults | given | {"rope_type": kind}, Rope)

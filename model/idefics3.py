@@ -5,27 +5,25 @@ Nothing here needs torch. A key that is left out has the default that transforme
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 
-from model.errors import StartupError
+from model.config_fields import Count, Positive, read_fields, unusable
 
 MODEL_TYPES = ("idefics3", "smolvlm")
 
-_Count = Annotated[int, msgspec.Meta(gt=0)]
-
 
 class TowerShape(msgspec.Struct, frozen=True):
-    hidden_size: _Count = 1152
-    intermediate_size: _Count = 3072
-    num_hidden_layers: _Count = 12
-    num_attention_heads: _Count = 16
+    hidden_size: Count = 1152
+    intermediate_size: Count = 3072
+    num_hidden_layers: Count = 12
+    num_attention_heads: Count = 16
     num_channels: Literal[3] = 3
-    image_size: _Count = 224
-    patch_size: _Count = 32
+    image_size: Count = 224
+    patch_size: Count = 32
     hidden_act: Literal["gelu_pytorch_tanh", "gelu"] = "gelu_pytorch_tanh"
-    layer_norm_eps: Annotated[float, msgspec.Meta(gt=0)] = 1e-6
+    layer_norm_eps: Positive = 1e-6
 
     @property
     def patches_across(self) -> int:
@@ -35,7 +33,7 @@ class TowerShape(msgspec.Struct, frozen=True):
 class _Config(msgspec.Struct, frozen=True):
     text_config: dict[str, Any]
     vision_config: TowerShape = TowerShape()
-    scale_factor: _Count = 2
+    scale_factor: Count = 2
     image_token_id: int = 128257
     tie_word_embeddings: bool = False
 
@@ -54,19 +52,12 @@ class Idefics3:
 
 def read_idefics3(config: Mapping[str, Any]) -> Idefics3:
     """Raises `StartupError` for a model that we can't run."""
-    try:
-        fields = msgspec.convert(config, _Config, strict=False)
-    except msgspec.ValidationError as error:
-        raise _unusable(str(error).replace("$.", "")) from None
+    fields = read_fields(config, _Config)
     tower = fields.vision_config
     if tower.hidden_size % tower.num_attention_heads:
-        raise _unusable("the vision tower's heads don't divide its hidden_size")
+        raise unusable("the vision tower's heads don't divide its hidden_size")
     if not tower.patches_across or tower.patches_across % fields.scale_factor:
-        raise _unusable(f"scale_factor doesn't divide {tower.patches_across} patches across")
+        raise unusable(f"scale_factor doesn't divide {tower.patches_across} patches across")
     tied = {"tie_word_embeddings": fields.tie_word_embeddings}
     text_config = {"model_type": "llama"} | fields.text_config | tied
     return Idefics3(text_config, tower, fields.scale_factor, fields.image_token_id)
-
-
-def _unusable(cause: str) -> StartupError:
-    return StartupError(f"config.json can't be used: {cause}. Correct it, or choose another model.")

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AutoConfig, AutoModel
 
-from model.architecture import unusable
 from model.compute.hosted.attention import IMPLEMENTATION, hand_over
+from model.config_fields import unusable
 from model.errors import StartupError
 from model.families import HOSTED, text_config
 
