@@ -4,7 +4,7 @@ Whatever can be refused from the small files is refused before any weight is dow
 that is whole in the cache is used as it is, with no network call, so it never changes by itself.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from model.folder import (
     tokenizer_name,
     weight_names,
 )
+from model.headers import Described
 from model.text.kimi_tokenizer import check_is_kimi
 
 _OPTIONAL = (
@@ -40,7 +41,7 @@ _USE_THE_ORIGINAL = "name the original safetensors model, which Tercet quantizes
 
 Download = Callable[[Iterable[str]], None]
 # Takes a model's name, its folder, and what its headers say of each tensor. It may refuse.
-Vet = Callable[[str, Path, Mapping[str, Any]], None]
+Vet = Callable[[str, Path, dict[str, Described]], None]
 
 
 @dataclass(frozen=True, slots=True)

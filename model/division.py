@@ -18,9 +18,14 @@ _MOST_SUGGESTED = 64
 def check_division(config: Mapping[str, Any], ranks: int) -> None:
     """Raises `StartupError`, which names what doesn't divide and the numbers that would."""
     if ranks > 1 and (obstacle := _obstacle(config, ranks)):
-        choices = [str(n) for n in range(2, _MOST_SUGGESTED + 1) if not _obstacle(config, n)]
-        remedy = f"choose {' or '.join(choices)}" if choices else "leave the setting out"
+        choices = " or ".join(map(str, divisions(config)))
+        remedy = f"choose {choices}" if choices else "leave the setting out"
         raise StartupError(f"--tensor-parallel {ranks} can't split {obstacle}: {remedy}.")
+
+
+def divisions(config: Mapping[str, Any]) -> list[int]:
+    """The numbers of ranks above one that the model can be split over."""
+    return [ranks for ranks in range(2, _MOST_SUGGESTED + 1) if not _obstacle(config, ranks)]
 
 
 def _obstacle(config: Mapping[str, Any], ranks: int) -> str | None:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from model import deepseek_v4
-from model.architecture import DENSE_TYPES, read_architecture, unusable
+from model import deepseek_v4, idefics3
+from model.architecture import DENSE_TYPES, read_architecture
+from model.config_fields import unusable
 from model.errors import StartupError
-from model.idefics3 import read_idefics3
 
 
 class Kind(Enum):
@@ -49,8 +49,7 @@ _KINDS: Mapping[str, Kind] = {
     **dict.fromkeys(DENSE_TYPES, Kind.DENSE),
     **dict.fromkeys(HOSTED, Kind.HOSTED),
     "deepseek_v4": Kind.DEEPSEEK_V4,
-    "idefics3": Kind.VISION,
-    "smolvlm": Kind.VISION,
+    **dict.fromkeys(idefics3.MODEL_TYPES, Kind.VISION),
 }
 _QUANTIZATIONS = ("fp8", "mxfp4")
 
@@ -70,17 +69,22 @@ def admit(config: Mapping[str, Any]) -> Kind:
         case Kind.DEEPSEEK_V4:
             deepseek_v4.read_config(config)
         case Kind.VISION:
-            read_architecture(read_idefics3(config).text_config)
+            read_architecture(idefics3.read_idefics3(config).text_config)
         case Kind.HOSTED:
             _check_layers(HOSTED[model_type], text_config(config))
     return kind
 
 
+def has_state(config: Mapping[str, Any]) -> bool:
+    """Whether each sequence has a slot of state beside its blocks."""
+    if (kind := admit(config)) is Kind.HOSTED:
+        return HOSTED[config["model_type"]].layer_types == _HYBRID
+    return kind is Kind.DEEPSEEK_V4
+
+
 def check_disk_tier(config: Mapping[str, Any], size: int) -> None:
     """Blocks are of no use without their sequence's state, which the disk doesn't keep."""
-    kind, family = admit(config), HOSTED.get(config["model_type"])
-    has_state = kind is Kind.DEEPSEEK_V4 or (family and family.layer_types == _HYBRID)
-    if size and has_state:
+    if size and has_state(config):
         raise StartupError("--kv-disk can't keep this model's state: leave the setting out.")
 
 

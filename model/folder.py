@@ -2,21 +2,19 @@
 
 import hashlib
 import json
-import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from model.errors import StartupError
+from model.headers import read_file_header
 
 WHOLE_WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
 TIKTOKEN = "tiktoken.model"  # what Kimi has instead
 
-_LENGTH_BYTES = 8  # ahead of a safetensors header
-_LONGEST_HEADER = 100_000_000  # the format's own limit
 _SAMPLE = 256  # bytes of each tensor that go into the weights' identity
 
 
@@ -63,7 +61,7 @@ def check_weight_file(path: Path) -> None:
             whole = max(end for _, end in _tensor_spans(file)) <= path.stat().st_size
     except OSError as error:
         raise _unreadable(path, error) from error
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except ValueError:
         whole = False
     if not whole:
         real = path.resolve()  # in the hub's cache, deleting the link would keep the damage
@@ -95,20 +93,6 @@ def weights_hash(folder: Path) -> str:
     return hashlib.sha256("".join(hashes).encode()).hexdigest() if all(hashes) else ""
 
 
-def read_header(leading_bytes: Callable[[int], bytes]) -> tuple[dict[str, Any], int]:
-    """A safetensors file's tensors by name, and where their data begins.
-
-    `leading_bytes` gives as many of the file's first bytes as asked. Raises `ValueError`.
-    """
-    length = int.from_bytes(leading_bytes(_LENGTH_BYTES), "little")
-    whole = length <= _LONGEST_HEADER
-    header = json.loads(leading_bytes(_LENGTH_BYTES + length)[_LENGTH_BYTES:]) if whole else None
-    if not isinstance(header, dict):
-        raise ValueError("not a safetensors header")
-    header.pop("__metadata__", None)
-    return header, _LENGTH_BYTES + length
-
-
 def _hub_hash(path: Path) -> str:
     """The hub's cache names a file by its SHA-256."""
     blob = path.resolve().name
@@ -116,9 +100,7 @@ def _hub_hash(path: Path) -> str:
 
 
 def _tensor_spans(file: BinaryIO) -> list[tuple[int, int]]:
-    header, base = read_header(lambda count: os.pread(file.fileno(), count, 0))
-    offsets = (entry["data_offsets"] for entry in header.values())
-    return sorted((base + start, base + end) for start, end in offsets)
+    return sorted((tensor.start, tensor.end) for tensor in read_file_header(file).values())
 
 
 def _unreadable(path: Path, error: OSError) -> StartupError:

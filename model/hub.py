@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import httpx2
 import huggingface_hub
@@ -25,7 +25,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import WeakFileLock, build_hf_headers, tqdm
 
 from model.errors import StartupError
-from model.folder import read_header
+from model.headers import Described, read_header
 
 _PAUSES = (0.2, 1.0, 3.0)  # seconds before each new attempt at a transfer that is getting nowhere
 _SILENT_BELOW = 20_000_000  # bytes; a smaller download gets no progress bar
@@ -73,14 +73,13 @@ class Repository:
                     self._download(file, bar.update)
             (self._storage / "refs" / "main").write_text(self._commit)
 
-    def tensors(self, paths: Iterable[str]) -> dict[str, Any] | None:
+    def tensors(self, paths: Iterable[str]) -> dict[str, Described] | None:
         """What the headers of these safetensors files say, or None if one can't be read."""
-        tensors: dict[str, Any] = {}
+        tensors: dict[str, Described] = {}
         try:
             for path in paths:
-                tensors |= read_header(
-                    functools.partial(_leading_bytes, self._url(self._file(path)))
-                )[0]
+                url = self._url(self._file(path))
+                tensors |= read_header(functools.partial(_leading_bytes, url))
         except (httpx2.HTTPError, OSError, ValueError):
             return None  # The download will retry, or name the cause.
         return tensors

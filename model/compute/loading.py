@@ -10,15 +10,15 @@ from typing import Any
 from model.architecture import read_architecture
 from model.compute.backends import choose_platform
 from model.compute.decoder import Decoder
-from model.compute.footprint import loaded_bytes, stored_precision
+from model.compute.fit.footprint import loaded_bytes, stored_precision
 from model.compute.kernels.backend import Backend
 from model.compute.network import Network
 from model.compute.parallel.rank import Rank
-from model.compute.shards import Entry, list_entries
+from model.compute.shards import list_entries
 from model.compute.weights import Weights
 from model.division import check_division
 from model.families import Kind, admit
-from model.folder import read_json, weight_files
+from model.folder import read_json
 from model.protocol import Device, Dtype, Note, Quantize
 
 
@@ -35,9 +35,10 @@ def load_network(
 ) -> Network:
     """`cache` is a folder for quantized weights. The network loads whatever state that is in."""
     config = _admitted_config(folder)
-    platform = choose_platform(stored_precision(_entries(folder)), quantize, dtype, device)
+    weights = Weights(folder)
+    platform = choose_platform(stored_precision(weights.stored), quantize, dtype, device)
     backend = platform.open(folder, threads, cache)
-    network = build_network(config, Weights(folder), backend, rank)
+    network = build_network(config, weights, backend, rank)
     for note in (*platform.notes, *platform.loaded()):
         report(note)
     return network
@@ -73,7 +74,7 @@ def weight_bytes(
     folder: Path, *, quantize: Quantize, dtype: Dtype, device: Device = "auto", ranks: int = 1
 ) -> int:
     """The memory that the loaded weights will take, on each rank. Only headers are read."""
-    config, entries = _admitted_config(folder), _entries(folder)
+    config, entries = _admitted_config(folder), list_entries(folder)
     check_division(config, ranks)
     platform = choose_platform(stored_precision(entries), quantize, dtype, device)
     return loaded_bytes(config, entries, platform, ranks)
@@ -83,7 +84,3 @@ def _admitted_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     admit(config)
     return config
-
-
-def _entries(folder: Path) -> list[Entry]:
-    return [entry for file in weight_files(folder) for entry in list_entries(file)]

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import torch
 
-from model.compute.backends import free_memory, open_executor, uses_gpu
+from model.compute.backends import open_executor, uses_gpu
 from model.compute.executor import Executor
 from model.compute.gpu import card
-from model.compute.loading import load_network, weight_bytes
+from model.compute.loading import load_network
 from model.compute.machine import usable_cores
-from model.compute.memory import memory_for_kv
 from model.compute.network import Network
 from model.compute.parallel.rank import Rank
 from model.errors import StartupError
@@ -35,20 +34,6 @@ def refusals() -> Iterator[None]:
         raise StartupError(
             "Memory ran out while loading: free some, or lower --kv-memory."
         ) from None
-
-
-def spare_memory(launch: Launch) -> int:
-    """The bytes that each rank will have left for KV. Refuses if those are too few."""
-    folder, ranks = Path(launch.folder), launch.tensor_parallel
-    on_gpu = uses_gpu(launch.device, launch.quantize)
-    if on_gpu and (gpus := torch.cuda.device_count()) < ranks:
-        raise StartupError(f"--tensor-parallel {ranks} needs as many GPUs, and there are {gpus}.")
-    size = weight_bytes(
-        folder, quantize=launch.quantize, dtype=launch.dtype, device=launch.device, ranks=ranks
-    )
-    int8 = size if on_gpu else weight_bytes(folder, quantize="int8", dtype="auto", ranks=ranks)
-    available = free_memory(launch.device, launch.quantize) // (1 if on_gpu else ranks)
-    return memory_for_kv(available, size, int8, launch.kv_memory)
 
 
 def enter_group(launch: Launch, rank: Rank, rendezvous: str) -> None:

@@ -1,18 +1,20 @@
-"""The tensors in a safetensors file, each mapped only for as long as it is in use.
+"""The tensors in safetensors files, each mapped alone and only for as long as it is in use.
 
-safetensors checks the file. Its reader would then either keep every page mapped, or parse the
-header again for each of a mixture's thousands of tensors, so the mapping is done here.
+safetensors checks a file. Its reader would then either keep every page mapped, or parse the header
+again for each of a mixture's thousands of tensors, so the mapping is done here.
 """
 
+import mmap
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model.errors import StartupError
+from model.folder import weight_files
+from model.headers import Described, read_file_header
 
 REMEDY = "Download the model again."
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -24,7 +26,6 @@ INTEGERS = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_LENGTH_BYTES = 8  # ahead of the header
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,33 +37,46 @@ class Entry:
     start: int
     end: int
 
+    @classmethod
+    def of(cls, file: Path, name: str, tensor: Described) -> "Entry":
+        return cls(file, name, tensor.shape, tensor.dtype, tensor.start, tensor.end)
+
     def __str__(self) -> str:
         return f"{self.name} in {self.file.name}"
 
     def mapped(self) -> Tensor:
         """Costs nothing until it is read. FP8 and UE8M0 come as their bytes."""
-        try:
-            storage = torch.UntypedStorage.from_file(str(self.file), False, self.end)
-        except RuntimeError as error:
-            raise StartupError(f"{self.file} is truncated or gone ({error}). {REMEDY}") from None
         dtype = (FLOATS | INTEGERS).get(self.stored_as, torch.uint8)
-        return torch.empty(0, dtype=dtype).set_(storage[self.start : self.end]).view(self.shape)
+        if self.start == self.end:
+            return torch.empty(self.shape, dtype=dtype)
+        # Torch wants it writable, and Linux refuses such a map of more than the machine's memory.
+        first = self.start - self.start % mmap.ALLOCATIONGRANULARITY
+        try:
+            with self.file.open("rb") as source:
+                size = self.end - first
+                region = mmap.mmap(source.fileno(), size, access=mmap.ACCESS_COPY, offset=first)
+        except (OSError, ValueError) as error:
+            raise StartupError(f"{self.file} is truncated or gone ({error}). {REMEDY}") from None
+        return torch.frombuffer(region, dtype=dtype, offset=self.start - first).view(self.shape)
 
 
-def list_entries(file: Path) -> list[Entry]:
+def list_entries(folder: Path) -> list[Entry]:
+    """Every tensor of the checkpoint in `folder`."""
+    return [
+        Entry.of(file, name, tensor)
+        for file in weight_files(folder)
+        for name, tensor in _checked_header(file).items()
+    ]
+
+
+def _checked_header(file: Path) -> dict[str, Described]:
     try:
-        with safe_open(file, framework="pt"), file.open("rb") as source:
-            length = int.from_bytes(source.read(_LENGTH_BYTES), "little")
-            header = msgspec.json.decode(source.read(length))
+        # For torch, safetensors would make a writable map of the whole file.
+        with safe_open(file, framework="numpy"), file.open("rb") as source:
+            return read_file_header(source)
     except FileNotFoundError:
         raise StartupError(f"{file} is missing. {REMEDY}") from None
     except OSError as error:
         raise StartupError(f"{file} can't be read ({error}). {REMEDY}") from None
     except SafetensorError as error:
         raise StartupError(f"{file} is truncated or damaged ({error}). {REMEDY}") from None
-    header.pop("__metadata__", None)
-    entries = []
-    for name, fields in header.items():
-        start, end = (_LENGTH_BYTES + length + offset for offset in fields["data_offsets"])
-        entries.append(Entry(file, name, tuple(fields["shape"]), fields["dtype"], start, end))
-    return entries

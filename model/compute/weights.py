@@ -19,7 +19,7 @@ from model.compute.kernels.compact import FP4_GROUP
 from model.compute.shards import FLOATS, INTEGERS, REMEDY, Entry, list_entries
 from model.compute.stored import Scaling, StoredTensor
 from model.errors import StartupError
-from model.folder import read_json, weight_files
+from model.folder import read_json
 
 __all__ = ["StoredTensor", "Weights"]
 
@@ -31,8 +31,8 @@ _USUAL_BLOCK = (128, 128)
 class Weights:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        files = weight_files(folder)
-        stored = {entry.name: entry for file in files for entry in list_entries(file)}
+        self.stored = list_entries(folder)  # as the files have them, scales included
+        stored = {entry.name: entry for entry in self.stored}
         self._entries = dict(stored)
         self._scales: dict[str, Entry] = {}
         for entry in stored.values():

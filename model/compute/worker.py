@@ -10,17 +10,17 @@ import msgspec
 from model.compute.constraints import Guides
 from model.compute.control import Controls
 from model.compute.disk import open_disk_tier
+from model.compute.fit.verdict import require_folder_fits
 from model.compute.kv import Kv, LocalKv
-from model.compute.memory import size_kv_pool
+from model.compute.kv_pool import size_kv_pool
 from model.compute.parallel.group import Group
 from model.compute.parallel.rank import Rank
-from model.compute.part import Part, load_part, refusals, spare_memory
+from model.compute.part import Part, load_part, refusals
 from model.compute.pipes import Outbox, receive
 from model.compute.runner import Runner
 from model.compute.speculation import MAX_GUESSES
 from model.errors import StartupError
-from model.families import check_disk_tier
-from model.folder import read_json, weights_hash, weights_identity
+from model.folder import weights_hash, weights_identity
 from model.protocol import Launch, Plan, Ready, Refused
 
 
@@ -45,8 +45,7 @@ def serve(inbox: BinaryIO, outbox: Outbox, controls: Controls) -> None:
 
 def start(launch: Launch) -> tuple[Runner, Ready]:
     folder = Path(launch.folder)
-    spare = spare_memory(launch)
-    check_disk_tier(read_json(folder / "config.json"), launch.kv_disk)
+    spare = require_folder_fits(launch).spare
     part, kv = _load(launch)
     network, executor = part.network, part.executor
     pool = size_kv_pool(network, spare, executor.kv_memory(launch.kv_memory), launch.context_length)

@@ -155,7 +155,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, 
 @pytest.mark.parametrize("honours_ranges", [True, False])
 def test_a_model_is_vetted_by_its_headers_before_its_weights_are_downloaded(hub, honours_ranges):
     def vet(name, folder, tensors):
-        shapes = {tensor: fields["shape"] for tensor, fields in tensors.items()}
+        shapes = {tensor: list(described.shape) for tensor, described in tensors.items()}
         raise StartupError(f"{name} {(folder / 'config.json').is_file()} {shapes}")
 
     hub.repositories[NAME], hub.honours_ranges = TEXT_SIDE | SHARDS, honours_ranges

@@ -67,6 +67,12 @@ def _parts(count: int) -> list[slice]:
     return [slice(first, first + _COHORT_SIZE) for first in range(0, count, _COHORT_SIZE)]
 
 
+def state_shapes(net: Any) -> tuple[torch.Size, torch.Size]:
+    """Of one sequence, in transformers' module: the convolution's history, and the matrices."""
+    history = net.conv_kernel_size - 1, net.conv_dim
+    return torch.Size(history), torch.Size([net.num_v_heads, net.head_k_dim, net.head_v_dim])
+
+
 class DeltaNet(nn.Module):
     """Takes the place of transformers' module, whose projections and parameters it uses."""
 
@@ -75,10 +81,7 @@ class DeltaNet(nn.Module):
         self._net = original
         self._taps = original.conv1d.weight[:, 0].T.contiguous()  # [kernel, channels]
         self._rates = -original.A_log.exp()
-        self._history_shape = torch.Size([len(self._taps) - 1, original.conv_dim])
-        self._memory_shape = torch.Size(
-            [original.num_v_heads, original.head_k_dim, original.head_v_dim]
-        )
+        self._history_shape, self._memory_shape = state_shapes(original)
         self.state_floats = self._history_shape.numel() + self._memory_shape.numel()
         self.keep_state_in(torch.empty(0, self.state_floats))
 

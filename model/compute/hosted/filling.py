@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from model.compute.footprint import KEPT_WIDE
+from model.compute.fit.footprint import KEPT_WIDE
 from model.compute.hosted.parts import Experts, Projection, leaner
 from model.compute.kernels.backend import Activation, Backend, Expert, Linear
 from model.compute.kernels.reference import activate

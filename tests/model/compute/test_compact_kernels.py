@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 import torch
 
-from model import sizes
+from model.compute.fit.matrices import Precision, matrix_bytes
 from model.compute.kernels import int4
 from model.compute.kernels.backend import Activation, Expert, Norm
 from model.compute.kernels.native import NativeBackend
@@ -162,11 +162,11 @@ def held_bytes(value):
 @pytest.mark.parametrize(("kind", "write"), [("float", floats), ("fp8", fp8), ("fp4", fp4)])
 def test_the_sizes_that_the_fit_check_uses_are_those_held(build, stored, kind, write):
     ragged, whole = stored(write, uneven(70, 160)), stored(write, uneven(128, 256))
-    for name in get_args(sizes.Precision):
+    for name in get_args(Precision):
         precision, store = getattr(torch, name), Counting()
         NativeBackend(build, precision, 1, store).linear([ragged])
-        assert store.total == sizes.matrix_bytes(70, 160, kind, name)
+        assert store.total == matrix_bytes(70, 160, kind, name)
         slow = held_bytes(ReferenceBackend(precision).linear([whole]))
-        assert 0.97 < slow / sizes.matrix_bytes(128, 256, kind, name, native=False) <= 1
+        assert 0.97 < slow / matrix_bytes(128, 256, kind, name, native=False) <= 1
         if kind == "fp4":
             assert store.total * 8 == 4.25 * 128 * 192

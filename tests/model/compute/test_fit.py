@@ -1,4 +1,4 @@
-"""What is said of a model's memory, before its weights are downloaded."""
+"""What is said of a model's memory, before its weights are downloaded or loaded."""
 
 import json
 import logging
@@ -9,12 +9,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from model.compute.fit import Placement, answer, judge
-from model.compute.footprint import loaded_bytes
+from model.compute.fit.__main__ import answer
+from model.compute.fit.footprint import loaded_bytes
+from model.compute.fit.state import state_bytes
+from model.compute.fit.verdict import Placement, judge
+from model.compute.loading import load_network
 from model.compute.shards import Entry
 from model.errors import StartupError
-from model.fit import Described, Question, check_fit
+from model.folder import read_json
+from model.headers import Described
+from model.preflight import Question, check_fit
 from model.protocol import Launch
+from tests.support.deepseek_v4 import write_deepseek_v4
 
 GIB = 2**30
 LLAMA = {"model_type": "llama", "vocab_size": 64, "hidden_size": 64, "intermediate_size": 64}
@@ -68,19 +74,18 @@ def test_a_rank_counts_only_what_is_split_as_smaller(model_type, name, share):
     assert loaded_bytes(config, entries, platform, ranks=8) == 2 * 2**20 * share
 
 
-def verdict(bf16, memory, gpu=0, gpus=0, experts=64, **settings):
+def verdict(bf16, memory, gpu=0, gpus=0, experts=64, state=0, **settings):
     """Sizes are in GiB."""
 
-    def place(device, quantize, ranks):
-        if experts % ranks:
-            raise StartupError(f"{ranks} ranks can't split {experts} experts")
+    def weigh(device, quantize, ranks):
         if gpus and device != "cpu":
-            return Placement(bf16 * GIB // ranks, gpu * GIB, gpus)
+            return Placement(bf16 * GIB // ranks, state * GIB, gpu * GIB, ranks, gpus)
         weights = bf16 * GIB // {"none": 1, "int4": 4}.get(quantize, 2)
-        return Placement(weights // ranks, memory * GIB // ranks)
+        return Placement(weights // ranks, state * GIB, memory * GIB // ranks, ranks)
 
+    splits = [ranks for ranks in range(2, 65) if experts % ranks == 0]
     try:
-        return judge("acme/big", Launch("", (), **settings), place)
+        return f"will fit: {judge('acme/big', Launch('', (), **settings), weigh, splits)}"
     except StartupError as refusal:
         return f"refused: {refusal}"
 
@@ -88,29 +93,38 @@ def verdict(bf16, memory, gpu=0, gpus=0, experts=64, **settings):
 @pytest.mark.parametrize(
     ("said", "has", "lacks"),
     [
-        (verdict(60, 32), "will fit: its weights take 30.0 GiB, and 32.0 GiB", "refused"),
-        (verdict(60, 32, quantize="none"), "--quantize int8, in 30.0 GiB", "int4"),
-        (verdict(60, 16), "--quantize int4, in 15.0 GiB", "int8"),
+        (
+            verdict(60, 32),
+            "needs 30.5 GiB, of which its weights take 30.0 GiB, and 32.0",
+            "refused",
+        ),
+        (verdict(60, 32, quantize="none"), "--quantize int8, in 30.5 GiB", "int4"),
+        (verdict(60, 16), "--quantize int4, in 15.5 GiB", "int8"),
+        (verdict(60, 32, state=1), "won't fit: it needs 32.5 GiB", "int8"),
         (verdict(600, 16), "--upstream", "--quantize"),
-        (verdict(60, 16, tensor_parallel=4), "won't fit", "will fit"),
+        (verdict(60, 16, tensor_parallel=4), "won't fit: on each of 4 ranks", "will fit"),
         (verdict(160, 30, gpu=79, gpus=8), "--tensor-parallel 4; or", "such GPUs"),
         (verdict(160, 99, gpu=79, gpus=1), "4 such GPUs; or --device cpu", "will fit"),
         (verdict(160, 30, gpu=79, gpus=8, tensor_parallel=4), "will fit", "refused"),
         (verdict(160, 30, gpu=79, gpus=2, tensor_parallel=4), "there are 2", "will fit"),
-        (verdict(60, 32, kv_memory=8 * GIB), "--kv-memory 8.0 GiB", "will fit"),
+        (verdict(60, 32, kv_memory=8 * GIB), "8.0 GiB: the weights leave 1.6 GiB", "will fit"),
         (verdict(600, 16), "several GPUs and --tensor-parallel", "--device"),
-        (verdict(600, 16, experts=1), "more memory; or", "--tensor-parallel"),
+        (verdict(600, 16, experts=1), "would: more free memory; or", "--tensor-parallel"),
         (verdict(160, 30, gpu=79, gpus=8, experts=1), "--upstream", "--tensor-parallel"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_the_verdict_names_only_what_would_help(said, has, lacks):
     assert has in said and lacks not in said and "\n" not in said
 
 
+def test_working_space_is_kept_from_kv_and_grows_with_a_very_large_model():
+    assert Placement(2 * GIB, 0, free=8 * GIB).spare == 6 * GIB - 400 * 2**20
+    assert Placement(800 * GIB, 0, free=1000 * GIB).spare == 192 * GIB
+
+
 def headers(rows):
-    embedding = {"dtype": "BF16", "shape": [rows, 1024], "data_offsets": [0, rows * 2048]}
-    return {"model.embed_tokens.weight": embedding}
+    return {"model.embed_tokens.weight": Described("BF16", (rows, 1024), 0, rows * 2048)}
 
 
 def test_a_real_process_refuses_what_no_machine_holds(tmp_path):
@@ -123,8 +137,7 @@ def test_layers_are_judged_before_the_download_too(tmp_path):
     def ask(**changes):
         config = {"model_type": "qwen3_next", "num_hidden_layers": 1, **changes}
         (tmp_path / "config.json").write_text(json.dumps(config))
-        tensors = {name: Described(**fields) for name, fields in headers(64).items()}
-        return answer(Question("acme/small", Launch(str(tmp_path), ()), tensors))
+        return answer(Question("acme/small", Launch(str(tmp_path), ()), headers(64)))
 
     assert ask(layer_types=["full_attention"]).runs
     refusal = ask(layer_types=["linear_attention"])
@@ -137,3 +150,10 @@ def test_without_an_answer_nothing_is_refused(tmp_path, monkeypatch, caplog, pyt
     with caplog.at_level(logging.INFO):
         check_fit(Launch("", ()), "acme/big", tmp_path, headers(2**40))
     assert "Can't tell yet whether acme/big will fit" in caplog.text
+
+
+def test_a_slot_of_deepseek_v4_takes_the_memory_that_was_predicted(tmp_path):
+    folder = write_deepseek_v4(tmp_path)
+    network = load_network(folder, quantize="none", dtype="float32", threads=1, device="cpu")
+    predicted = state_bytes(read_json(folder / "config.json"))
+    assert predicted == pytest.approx(network.state_bytes, rel=0.01)

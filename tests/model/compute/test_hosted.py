@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from model import families
+from model.compute.fit.state import state_bytes
 from model.compute.hosted import delta
 from model.compute.kernels.reference import ReferenceBackend
 from model.compute.loading import build_network, load_network
@@ -258,3 +259,9 @@ def test_a_listed_family_is_still_admitted_by_its_layers(
     config = {"model_type": "kimi_k2", "num_hidden_layers": 1}
     with pytest.raises(StartupError, match=f"{part}.*can't batch"):
         build_network(config, Weights(checkpoints("qwen3_moe")[0]), ReferenceBackend(torch.float32))
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "qwen3_moe"])
+def test_a_slot_takes_the_memory_that_was_predicted(checkpoints, family):
+    folder, _ = checkpoints(family)
+    assert state_bytes(read_json(folder / "config.json")) == build(folder).state_bytes

@@ -6,7 +6,9 @@ import sys
 import pytest
 import torch
 
-from model.compute.loading import load_network, weight_bytes
+from model.compute.fit.verdict import require_folder_fits
+from model.compute.loading import load_network
+from model.protocol import Launch
 from tests.support.backends import NATIVE
 from tests.support.batches import make_batch
 
@@ -70,6 +72,6 @@ print(psutil.Process().memory_info().rss - before, "transformers" in sys.modules
 def test_it_takes_the_memory_that_was_predicted(smollm2_135m, pytestconfig, quantize, _kernels):
     command = [sys.executable, "-c", LOAD_AND_MEASURE, smollm2_135m, quantize]
     grown, transformers = subprocess.check_output(command, cwd=pytestconfig.rootpath).split()
-    predicted = weight_bytes(smollm2_135m, quantize=quantize, dtype="auto")
+    predicted = require_folder_fits(Launch(str(smollm2_135m), (), quantize, device="cpu")).weights
     assert predicted < int(grown) < predicted + (48 << 20)
     assert transformers == b"False"

@@ -1,7 +1,9 @@
 import json
 import os
 import random
+import struct
 
+import psutil
 import pytest
 import torch
 
@@ -145,3 +147,23 @@ def test_a_truncated_file_is_named_whenever_it_is_cut(tmp_path):
     for read in (lambda: Weights(tmp_path), matrix.compact):
         with pytest.raises(StartupError, match=r"model\.safetensors is truncated"):
             read()
+
+
+def test_a_file_larger_than_the_machines_memory_is_read(tmp_path):
+    vast = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total) + 1  # so, unaligned
+    header = {
+        "vast": {"dtype": "U8", "shape": [vast], "data_offsets": [0, vast]},
+        "none": {"dtype": "F32", "shape": [0], "data_offsets": [vast, vast]},
+        "last": {"dtype": "F32", "shape": [2], "data_offsets": [vast, vast + 8]},
+    }
+    text = json.dumps(header).encode()
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.seek(vast, os.SEEK_CUR)  # a hole, which takes no disk
+        file.write(struct.pack("<2f", 1.5, -2))
+    try:
+        weights = Weights(tmp_path)
+        assert weights.vector("last", 2).tolist() == [1.5, -2]
+        assert weights.vector("none", 0).tolist() == []
+    finally:
+        (tmp_path / "model.safetensors").unlink()

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 
 import model
 from model.compute import part, worker
+from model.compute.fit import verdict
 from model.errors import StartupError
 from model.protocol import (
     HEADER,
@@ -192,9 +193,11 @@ def test_a_hangup_ends_a_step_that_is_stuck_with_a_plan_unread(tiny):
 
 
 def test_too_little_memory_is_refused_before_loading(tiny, monkeypatch):
-    monkeypatch.setattr(part, "free_memory", lambda device, quantize: 2**20)
+    monkeypatch.setattr(verdict, "free_memory", lambda device, quantize: 2**20)
     monkeypatch.delattr(part, "load_network")
-    with pytest.raises(StartupError, match="Too little memory"):
+    with pytest.raises(
+        StartupError, match=r"The model won't fit: it needs 46.\.. MiB.* 1.0 MiB of memory"
+    ):
         worker.start(Launch(tiny, ()))
 
 

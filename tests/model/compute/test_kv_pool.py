@@ -2,36 +2,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from model.compute.memory import memory_for_kv, size_kv_pool
+from model.compute.fit.verdict import Placement
+from model.compute.kv_pool import size_kv_pool
 from model.errors import StartupError
 
 MIB, GIB = 2**20, 2**30
 # A full context takes 1 GiB.
 NETWORK = SimpleNamespace(context_length=8192, block_size=16, block_bytes=2 * MIB, state_bytes=0)
-
-
-def test_what_the_weights_leave_is_for_kv():
-    assert memory_for_kv(8 * GIB, 2 * GIB, GIB, None) == 6 * GIB - 400 * MIB
-
-
-def test_a_very_large_model_gets_more_working_space():
-    assert memory_for_kv(1000 * GIB, 800 * GIB, 800 * GIB, None) == 192 * GIB
-    with pytest.raises(StartupError, match=r"needs 808\.1 GiB.* weights take under 799\.9 GiB"):
-        memory_for_kv(808 * GIB, 800 * GIB, 800 * GIB, None)
-
-
-@pytest.mark.parametrize(
-    ("available", "kv_memory", "remedy"),
-    [
-        (3 * GIB, None, "--quantize int8, which needs 1.5 GiB"),
-        (GIB, None, "weights take under 560.0 MiB"),
-        (100 * MIB, None, "raise the limit"),
-        (6 * GIB, 2 * GIB, "--kv-memory 2.0 GiB: the weights leave 1.6 GiB"),
-    ],
-)
-def test_too_little_memory_says_what_would_fit(available, kv_memory, remedy):
-    with pytest.raises(StartupError, match=remedy):
-        memory_for_kv(available, 4 * GIB, GIB, kv_memory)
 
 
 @pytest.mark.parametrize(
@@ -72,3 +49,12 @@ def test_states_and_blocks_share_one_budget(kv_memory, states, context):
     pool = size_kv_pool(network, 8 * GIB, kv_memory, None)
     assert (pool.num_states, pool.context_length) == (states, context)
     assert pool.num_states * GIB // 64 + pool.num_blocks * network.block_bytes == kv_memory
+
+
+@pytest.mark.parametrize("state", [0, MIB, 79 * MIB, 189 * MIB, GIB])
+def test_a_model_that_barely_fits_gets_its_slots_and_some_context(state):
+    barely = Placement(GIB, state, free=Placement(GIB, state, free=0).needed)
+    network = SimpleNamespace(**vars(NETWORK) | {"state_bytes": state})
+    pool = size_kv_pool(network, barely.spare, None, None)
+    assert pool.num_states >= 2 * bool(state) and pool.num_blocks >= 16
+    assert pool.num_states * state + pool.num_blocks * network.block_bytes <= barely.spare

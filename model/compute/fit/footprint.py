@@ -10,11 +10,11 @@ import torch
 
 from model.architecture import read_architecture
 from model.compute.backends import Platform
+from model.compute.fit.matrices import Precision, Stored, matrix_bytes
 from model.compute.kernels.backend import vocabulary_precision
 from model.compute.shards import FLOATS, INTEGERS, Entry
 from model.errors import StartupError
 from model.families import Kind, admit, text_config
-from model.sizes import Precision, Stored, matrix_bytes
 
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed)\.weight$")
 _HEAD = re.compile(r"^(lm_head|head)\.weight$")

@@ -1,4 +1,4 @@
-"""How much memory a matrix takes once it is loaded on a CPU. No torch.
+"""How much memory a matrix takes once it is loaded on a CPU.
 
 These are the record sizes of the kernels' formats, which a test holds them to.
 """
@@ -20,7 +20,7 @@ _GROUP_BYTES = {
 }
 
 
-def held_as(stored: Stored, precision: Precision) -> Precision | Literal["fp8", "fp4"]:
+def _held_as(stored: Stored, precision: Precision) -> Precision | Literal["fp8", "fp4"]:
     """FP4 is never rounded again. FP8 is kept too, unless quantization is asked for."""
     if stored == "fp4" or (stored == "fp8" and precision not in ("int4", "int8")):
         return stored
@@ -31,6 +31,6 @@ def matrix_bytes(
     outputs: int, inputs: int, stored: Stored, precision: Precision, *, native: bool = True
 ) -> int:
     """For an embedding or an output head, ask for int8 where the rest is int4."""
-    held = held_as(stored, precision)
+    held = _held_as(stored, precision)
     unpacked = _GROUP // 2 if held == "int4" and not native else 0  # a byte for each weight there
     return -(-outputs // _GROUP) * _GROUP * -(-inputs // _GROUP) * (_GROUP_BYTES[held] + unpacked)

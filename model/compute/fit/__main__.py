@@ -1,0 +1,34 @@
+"""`python -m model.compute.fit` takes `model.preflight`'s `Question` on its input, and answers."""
+
+import sys
+from pathlib import Path
+
+import msgspec
+
+from model.compute.fit.verdict import require_fit
+from model.compute.shards import Entry
+from model.errors import StartupError
+from model.families import Kind, admit
+from model.folder import read_json
+from model.preflight import Answer, Question
+
+
+def answer(question: Question) -> Answer:
+    folder = Path(question.launch.folder)
+    entries = [Entry.of(folder, name, tensor) for name, tensor in question.tensors.items()]
+    try:
+        config = read_json(folder / "config.json")
+        if admit(config) is Kind.HOSTED:
+            from model.compute.hosted.skeleton import build_skeleton
+
+            build_skeleton(config)  # for its refusals
+        placement = require_fit(question.name, question.launch, config, entries)
+    except StartupError as refusal:
+        return Answer(False, str(refusal))
+    return Answer(True, f"{question.name} will fit: {placement}.")
+
+
+if __name__ == "__main__":
+    reply = answer(msgspec.json.decode(sys.stdin.buffer.read(), type=Question))
+    print(flush=True)
+    sys.stdout.buffer.write(msgspec.json.encode(reply))
