@@ -4,6 +4,7 @@ Every library is optional. Where one can't be built, the install goes on, and Te
 start-up that the slow path is in use.
 """
 
+import hashlib
 import os
 import platform
 from pathlib import Path
@@ -12,6 +13,16 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("model/compute/kernels/cpu")
+
+
+def source_digest() -> str:
+    """Is the same on every machine that builds these sources, whatever its compiler."""
+    folder = Path(__file__).parent / SOURCES
+    sources = sorted([*folder.glob("*.h"), *folder.glob("*.cpp")])
+    text = "".join(source.read_text(encoding="utf-8") for source in sources)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 COMMON = [
     "-std=c++17",
     "-O2",
@@ -22,6 +33,7 @@ COMMON = [
     "-fno-math-errno",
     "-fno-wrapv",  # Python's own flags turn it on, and it slows indexing.
     "-ffp-contract=off",  # A result must not depend on which copy of a loop computed it.
+    f"-DTERCET_SOURCE_DIGEST=0x{source_digest()}",
 ]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-Wno-uninitialized"]

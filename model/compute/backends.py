@@ -122,7 +122,7 @@ def _open_cache(
 ) -> PackedCache:
     """The name leaves out what goes stale, so that a new file takes the old one's place."""
     place = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
-    version = f"{weights_identity(folder).hex()} {library.digest(instruction_set)}"
+    version = f"{weights_identity(folder).hex()} {library.binary_digest(instruction_set)}"
     return PackedCache(
         cache / f"{place}-{_name(precision)}-{instruction_set}.packed", version, threads
     )

@@ -13,7 +13,10 @@ CACHE_LINE = 64
 
 def reserve(size: int) -> Tensor:
     """`size` zero bytes."""
-    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:  # under `ulimit -v`, or where the system does not overcommit
+        raise MemoryError(f"no room for {size:,} bytes") from error
     prefer_huge_pages(region)
     return torch.frombuffer(region, dtype=torch.uint8)
 

@@ -3,7 +3,7 @@
 import ctypes
 import hashlib
 import platform
-from ctypes import POINTER, Structure, c_bool, c_float, c_int32, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_float, c_int32, c_int64, c_uint64, c_void_p
 from pathlib import Path
 
 import torch
@@ -82,8 +82,13 @@ def path_of(name: str) -> Path:
     return Path(__file__).with_name(f"_{name}.so")
 
 
-def digest(name: str) -> str:
-    """Changes whenever a library does, and so whenever its layouts or its rounding might."""
+def source_digest(name: str) -> str:
+    """Of what a library was built from, which fixes its layouts on any machine."""
+    return f"{load(name).source_digest():016x}"
+
+
+def binary_digest(name: str) -> str:
+    """Changes with the compiler too, and so whenever a library's rounding might."""
     return hashlib.sha256(path_of(name).read_bytes()).hexdigest()[:16]
 
 
@@ -116,6 +121,7 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
     engine = data = c_void_p
     linear, mixture, norm, attention, step = map(POINTER, (Linear, Mixture, Norm, Attention, Step))
     for function, result, arguments in (
+        (library.source_digest, c_uint64, ()),
         (library.engine_open, engine, (c_int32, c_int32)),
         (library.engine_close, None, (engine,)),
         (library.packed_bytes, c_int64, (linear,)),

@@ -47,7 +47,7 @@ class NativeBackend:
     def __init__(
         self, instruction_set: str, precision: torch.dtype, threads: int, store: Store | None = None
     ) -> None:
-        self.name = f"{instruction_set} {library.digest(instruction_set)}"
+        self.name = f"{instruction_set} {library.source_digest(instruction_set)}"
         self.precision = precision
         self.device = torch.device("cpu")
         self.threads = threads

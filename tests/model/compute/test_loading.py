@@ -1,5 +1,6 @@
 import json
 import platform
+import runpy
 import shutil
 
 import psutil
@@ -10,8 +11,11 @@ from safetensors.torch import load_file, save_file
 from benchmarks import fidelity
 from model.compute.kernels import backend, library
 from model.compute.loading import load_network
+from model.compute.pages import reserve
+from model.compute.part import refusals
 from model.errors import StartupError
 from tests.support.batches import make_batch
+from tests.support.kernel_builds import ROOT
 from tests.support.tiny_models import write_tiny_model
 
 needs_compiler = pytest.mark.skipif(
@@ -34,6 +38,10 @@ def folder(original, tmp_path):
 
 def load(folder, quantize="auto", dtype="auto", **options):
     return load_network(folder, quantize=quantize, dtype=dtype, threads=2, **options)
+
+
+def source_digest():
+    return runpy.run_path(ROOT / "setup.py")["source_digest"]()
 
 
 def logits(network):
@@ -69,9 +77,20 @@ def edit_tensor(folder, name, change):
 def test_the_native_kernels_are_built_and_chosen(original, quantize, dtype, precision):
     network = load(original, quantize, dtype, report=(notes := []).append)
     best = library.runnable()[-1]
-    assert network.numerics == f"{best} {library.digest(best)} torch.{precision}"
+    assert network.numerics == f"{best} {source_digest()} torch.{precision}"
     assert precision in notes[0].text
     assert "Native" in notes[1].text
+
+
+@needs_compiler
+def test_another_build_of_the_same_source_has_the_same_numerics(original, tmp_path, monkeypatch):
+    ours, best = load(original).numerics, library.runnable()[-1]
+    our_binary = library.binary_digest(best)
+    for name in ("probe", best):
+        (tmp_path / name).write_bytes(library.path_of(name).read_bytes() + b"another compiler")
+    monkeypatch.setattr(library, "path_of", lambda name: tmp_path / name)
+    assert library.binary_digest(best) != our_binary
+    assert load(original).numerics == ours
 
 
 @needs_compiler
@@ -167,3 +186,8 @@ def test_the_simulated_q4_0_gives_the_largest_weight_the_level_minus_eight():
     x = torch.tensor([[-8.0, 7.9, 1.4, -2.5, *[0.0] * 28, 16.0, -15.9, 2.9, *[0.0] * 29]])
     expected = torch.tensor([[-8.0, 7.0, 1.0, -2.0, *[0.0] * 28, 16.0, -14.0, 2.0, *[0.0] * 29]])
     assert torch.equal(fidelity.round_like_q4_0(x), expected)
+
+
+def test_memory_that_the_system_refuses_is_a_refusal_to_start():
+    with pytest.raises(StartupError, match="Memory ran out"), refusals():
+        reserve(1 << 60)

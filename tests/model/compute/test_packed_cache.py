@@ -107,7 +107,7 @@ def test_a_stale_file_is_replaced_and_its_user_carries_on(folder, cache, monkeyp
     if change == "weights":
         write_tiny_model(folder, "qwen2", seed=1)
     else:
-        monkeypatch.setattr(library, "digest", lambda name: "a later release")
+        monkeypatch.setattr(library, "binary_digest", lambda name: "a later release")
     assert "are kept" in start(folder, cache)
     assert len(list(cache.iterdir())) == 1
     assert torch.equal(logits(running), before)

@@ -71,6 +71,9 @@ bool finds_memory(const Body& body) try {
 
 }  // namespace
 
+// Of the files in this folder, by setup.py.
+EXPORT uint64_t source_digest() { return TERCET_SOURCE_DIGEST; }
+
 EXPORT Engine* engine_open(Precision precision, int threads) { return new Engine(precision, threads); }
 
 EXPORT void engine_close(Engine* engine) { delete engine; }
