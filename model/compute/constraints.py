@@ -28,6 +28,8 @@ _COMPILERS = 4  # so that one slow grammar holds up no other
 _CACHED_GRAMMARS = 16
 _TAIL = 128  # bytes enough to hold any marker
 
+_Compiling = Future[LLMatcher | None]  # None for a constraint that has no grammar
+
 
 class GuideError(Exception):
     """This sequence's constraint can't be kept."""
@@ -193,22 +195,42 @@ class Guides:
         self._pool = ThreadPoolExecutor(_COMPILERS, thread_name_prefix="grammar")
         self._loading = threading.Lock()
         self._loaded: _Tokens | None = None
-        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._compiling = lru_cache(_CACHED_GRAMMARS)(self._begin_compiling)
         # Reading the vocabulary holds the GIL, so it is done now, while there are no streams.
         self._pool.submit(self._tokens)
 
     def start(self, constraint: Constraint, generated: Sequence[int]) -> Guide:
-        return Guide(self._pool.submit(self._prepare, constraint, tuple(generated)))
+        """Sequences with one grammar share its compiling, and hold no thread while they wait."""
+        state, tokens = Future[_State](), tuple(generated)
 
-    def _prepare(self, constraint: Constraint, generated: Sequence[int]) -> _State:
-        matcher = self._compiled(constraint.grammar).deep_copy() if constraint.grammar else None
-        budget = _Budget(constraint.budget, self._tokens()) if constraint.budget else None
-        state = _State(matcher, budget, frozenset(self._stop_tokens))
+        def prepare(compiled: _Compiling) -> None:
+            try:
+                state.set_result(self._replay(compiled.result(), constraint.budget, tokens))
+            except BaseException as error:  # as the pool would hand it on
+                state.set_exception(error)
+
+        compiling = self._compiling(constraint.grammar)
+        compiling.add_done_callback(lambda compiled: self._pool.submit(prepare, compiled))
+        return Guide(state)
+
+    def _replay(
+        self, compiled: LLMatcher | None, budget: ThinkingBudget | None, generated: Sequence[int]
+    ) -> _State:
+        state = _State(
+            None if compiled is None else compiled.deep_copy(),
+            None if budget is None else _Budget(budget, self._tokens()),
+            frozenset(self._stop_tokens),
+        )
         for token in generated:
             state.accept(token)
         return state
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def _begin_compiling(self, grammar: str | None) -> _Compiling:
+        return self._pool.submit(self._compile, grammar)
+
+    def _compile(self, grammar: str | None) -> LLMatcher | None:
+        if not grammar:
+            return None
         matcher = LLMatcher(self._tokens().llguidance, grammar, log_level=0, limits=limits())
         matcher.compute_bitmask()  # the first mask is the slowest, and copies inherit its work
         _check(matcher)

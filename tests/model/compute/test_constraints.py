@@ -125,7 +125,7 @@ def test_the_budget_spares_a_call_but_not_a_mention(model):
     assert parse("hermes", text, starts_in_reasoning=True).text
 
 
-def test_a_slow_grammar_holds_up_no_other(model, monkeypatch):
+def test_a_slow_grammar_holds_up_no_other_however_many_choices_wait_for_it(model, monkeypatch):
     slow, quick = (model.constrain(output_format=Regex(text)) for text in ("slow", "quick"))
     compile, go_on = constraints.LLMatcher, threading.Event()
 
@@ -135,13 +135,13 @@ def test_a_slow_grammar_holds_up_no_other(model, monkeypatch):
         return compile(tokenizer, grammar, **options)
 
     monkeypatch.setattr(constraints, "LLMatcher", compile_slowly)
-    waiting = model.guides.start(slow, [])
+    waiting = [model.guides.start(slow, []) for _ in range(8)]
     try:
         assert model.guides.start(quick, []).ready(60)
-        assert not waiting.ready()
+        assert not any(guide.ready() for guide in waiting)
     finally:
         go_on.set()
-    assert waiting.ready(60)
+    assert all(guide.ready(60) for guide in waiting)
 
 
 def test_the_vocabulary_is_read_before_any_grammar_asks_for_it(tmp_path, monkeypatch):
