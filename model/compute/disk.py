@@ -37,9 +37,7 @@ class DiskTier:
         self._unwritten: dict[bytes, bytes] = {}
         self._forgotten = SimpleQueue[bytes]()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        found = [(f.stat(), f.name) for f in os.scandir(folder) if _FILE_NAME.fullmatch(f.name)]
-        found.sort(key=lambda entry: entry[0].st_mtime_ns)
-        self._sizes = OrderedDict((name, status.st_size) for status, name in found)
+        self._sizes = _files_by_age(folder)
         self._bytes = sum(self._sizes.values())
         self._shrink_to(max_bytes)
 
@@ -138,6 +136,16 @@ def open_disk_tier(launch: Launch, block_bytes: int, fingerprint: str) -> DiskTi
     except OSError as error:
         problem = f"Can't keep the prefix cache in {launch.kv_disk_dir} ({error.strerror})"
         raise StartupError(f"{problem}; choose another --cache-dir.") from None
+
+
+def _files_by_age(folder: Path) -> OrderedDict[str, int]:
+    """Their sizes by name, the least recently used first."""
+    found = []
+    for file in os.scandir(folder):
+        if _FILE_NAME.fullmatch(file.name):
+            with suppress(FileNotFoundError):  # Another server has just dropped it.
+                found.append((file.stat().st_mtime_ns, file.name, file.stat().st_size))
+    return OrderedDict((name, size) for _, name, size in sorted(found))
 
 
 def _crc(key: bytes, data: bytes) -> bytes:

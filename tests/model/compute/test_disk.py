@@ -1,3 +1,4 @@
+import os
 import stat
 
 import pytest
@@ -89,3 +90,11 @@ def test_clearing_spares_other_models(tmp_path):
     disk.clear()
     disk.close()
     assert [path.name[0] for path in tmp_path.iterdir()] == [THEIRS[0]]
+
+
+def test_a_file_that_another_server_drops_during_the_start_is_passed_over(tmp_path, monkeypatch):
+    fill(tier(tmp_path), 1, 2).close()
+    listed = list(os.scandir(tmp_path))
+    next(tmp_path.glob(f"*{key(1).hex()}.kv")).unlink()
+    monkeypatch.setattr(os, "scandir", lambda folder: listed)
+    assert tier(tmp_path).contents().keys == [key(2)]
