@@ -1,7 +1,8 @@
-"""The role that the settings ask for."""
+"""The role that the settings ask for. Each is imported only then, for a plain start's sake."""
 
 from actors.batches.storage import Storage
 from actors.handover.role import Role
+from actors.ingress.access import Keys
 from actors.ingress.routes import Routes
 from model.errors import StartupError
 from ops.settings import Settings
@@ -20,10 +21,17 @@ def role_for(settings: Settings, routes: Routes, storage: Storage) -> Role:
     if settings.role == "prefill":
         from actors.handover.prefill import PrefillRole
 
-        return PrefillRole(routes, storage, secret, settings.kv_hold)
+        return PrefillRole(routes, storage, secret, settings.kv_hold, _owner_of_router(settings))
     if not settings.peers:
         raise StartupError("--role decode needs --peers, the URLs of the prefill replicas.")
     from actors.handover.decode import DecodeRole
     from actors.handover.peers import Peers
 
     return DecodeRole(routes, storage, secret, Peers(settings.peers, secret))
+
+
+def _owner_of_router(settings: Settings) -> str:
+    if settings.api_key is None and settings.api_keys:
+        raise StartupError("--role prefill needs the router's key as --api-key, beside --api-keys.")
+    keys = Keys.of(settings.api_key, settings.api_keys)
+    return keys.owner_of((settings.api_key or "").encode()) or ""

@@ -54,6 +54,12 @@ class WhoAreYou(Record, frozen=True, tag=True):
     nonce: bytes
 
 
+class Keep(Record, frozen=True, tag=True):
+    """The second leg has arrived, and will read these when its turn comes."""
+
+    offers: list[bytes]
+
+
 class Read(Record, frozen=True, tag=True):
     """The answer is these parts' bytes."""
 
@@ -66,7 +72,7 @@ class Release(Record, frozen=True, tag=True):
     offer: bytes
 
 
-Question = WhoAreYou | Read | Release
+Question = WhoAreYou | Keep | Read | Release
 
 
 class Secret:

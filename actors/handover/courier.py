@@ -1,7 +1,7 @@
-"""One prompt's KV, from the peer that holds it into our worker, a few pieces at a time."""
+"""One request's KV, from the peer that holds it into our worker, a few pieces at a time."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -22,55 +22,55 @@ _LANES = 8
 
 @dataclass(frozen=True, slots=True)
 class Courier:
-    arrival: Arrival
-    replica: bytes
     request_id: str
     peers: Peers
     imports: Imports
     worker: Ready
 
-    async def run(self, wanted: trio.CancelScope) -> None:
-        """Fetch until done, or no longer `wanted`. Either way, let the peer have its room back."""
+    async def run(self, replica: bytes, arrivals: Collection[Arrival]) -> None:
         try:
-            peer = await self.peers.find(self.replica)
+            peer = await self.peers.find(replica)
         except PeerFailed as fault:
-            self._give_up(fault)
+            self._give_up(arrivals, fault)
             return
-        with wanted:
-            await self.arrival.decided.wait()
-            pieces = in_pieces(self.arrival.wanted, self.worker)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(peer.keep, [arrival.offer.id for arrival in arrivals])
+            for arrival in arrivals:
+                nursery.start_soon(self._fetch, peer, arrival)
+
+    async def _fetch(self, peer: Peer, arrival: Arrival) -> None:
+        """However that ends, let the peer have its room back."""
+        with arrival.transfer:
+            await arrival.has_room.wait()
+            pieces = in_pieces(arrival.wanted, self.worker)
             async with trio.open_nursery() as lanes:
                 for _ in range(_LANES):
-                    lanes.start_soon(self._run_lane, peer, pieces, lanes.cancel_scope)
-            self.imports.end(self.arrival, "received")
-        await peer.release(self.arrival.offer.id)
+                    lanes.start_soon(self._run_lane, peer, arrival, pieces)
+            self.imports.end(arrival, "received")
+        await peer.release(arrival.offer.id)
 
-    async def _run_lane(
-        self, peer: Peer, pieces: Iterator[list[int]], lanes: trio.CancelScope
-    ) -> None:
+    async def _run_lane(self, peer: Peer, arrival: Arrival, pieces: Iterator[list[int]]) -> None:
         try:
             for numbers in pieces:
-                if self.arrival.over:
-                    return
                 with trio.move_on_after(PIECE_SECONDS) as patience:
-                    await self._carry(peer, numbers)
+                    await self._carry(peer, arrival, numbers)
                 if patience.cancelled_caught:
                     raise PeerFailed(f"a piece from {peer.url} took over {PIECE_SECONDS:g} s")
         except PeerFailed as fault:
-            self._give_up(fault)
-            lanes.cancel()
+            self._give_up([arrival], fault)
 
-    async def _carry(self, peer: Peer, numbers: list[int]) -> None:
-        size = size_of([self.arrival.wanted[number] for number in numbers], self.worker)
+    async def _carry(self, peer: Peer, arrival: Arrival, numbers: list[int]) -> None:
+        size = size_of([arrival.wanted[number] for number in numbers], self.worker)
         async with peer.pieces:
-            data = await peer.read(self.arrival.offer.id, numbers, size)
-            if not self.arrival.over:
-                await self.imports.write(self.arrival, numbers, data).ended.wait()
+            data = await peer.read(arrival.offer.id, numbers, size)
+            if not arrival.over:
+                await self.imports.write(arrival, numbers, data).ended.wait()
 
-    def _give_up(self, fault: PeerFailed) -> None:
-        if not self.arrival.over:
+    def _give_up(self, arrivals: Collection[Arrival], fault: PeerFailed) -> None:
+        if not all(arrival.over for arrival in arrivals):
             logger.warning("%s computes its own prompt, as %s.", self.request_id, fault)
-            self.imports.end(self.arrival, "failed")
+        for arrival in arrivals:
+            self.imports.end(arrival, "failed")
 
 
 def in_pieces(parts: dict[int, Place], worker: Ready) -> Iterator[list[int]]:

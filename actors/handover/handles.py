@@ -21,11 +21,15 @@ class Arrival:
     """One prompt's KV on its way here. Its sequences wait until that is `over`, in whatever way."""
 
     offer: Offer
-    decided: trio.Event = field(default_factory=trio.Event)  # there is room, or it is over
+    has_room: trio.Event = field(default_factory=trio.Event)
+    transfer: trio.CancelScope = field(default_factory=trio.CancelScope)  # cancelled once over
     wanted: dict[int, Place] = field(default_factory=dict)  # parts, by number
     written: set[int] = field(default_factory=set)
     known_tokens: int = 0  # that were cached here already
-    over: bool = False
+
+    @property
+    def over(self) -> bool:
+        return self.transfer.cancel_called
 
     def cached_tokens(self, resumed_at: int) -> int:
         """What a peer has computed for this very request was not cached."""

@@ -12,6 +12,7 @@ from actors.upstream.pool import Connect, Pool, connector
 from wire.handover import (
     PEER_PATH,
     SIGNATURE_HEADER,
+    Keep,
     Question,
     Read,
     Release,
@@ -24,6 +25,7 @@ _CONNECT_SECONDS = 3.0
 _CONTROL_SECONDS = 5.0
 _SMALL_ANSWER_BYTES = 4096
 _PIECES_AT_ONCE = 16  # from one peer, which bounds the memory that transfers take on both sides
+_NOTICES_AT_ONCE = 16  # each takes a connection
 _REASONS = {
     401: "it has another --peer-secret",
     404: "it no longer holds the KV, or its --role is not prefill",
@@ -40,6 +42,7 @@ class Peer:
         self.url = url
         self.replica: bytes | None = None  # as it last said
         self.pieces = trio.Semaphore(_PIECES_AT_ONCE)
+        self._notices = trio.Semaphore(_NOTICES_AT_ONCE)
         self._secret = secret
         self._pool = Pool(connect)
 
@@ -52,13 +55,20 @@ class Peer:
             raise PeerFailed(f"{self.url} sent {len(data)} bytes of KV, and not {size}")
         return data
 
+    async def keep(self, offers: list[bytes]) -> None:
+        await self._notify(Keep(offers))
+
     async def release(self, offer: bytes) -> None:
-        """If this fails, the hold expires."""
-        with trio.move_on_after(_CONTROL_SECONDS), suppress(PeerFailed):
-            await self._ask(Release(offer))
+        await self._notify(Release(offer))
 
     async def aclose(self) -> None:
         await self._pool.aclose()
+
+    async def _notify(self, notice: Keep | Release) -> None:
+        """If this fails, a hold ends sooner or later than it should, and that is all."""
+        with trio.move_on_after(_CONTROL_SECONDS), suppress(PeerFailed):
+            async with self._notices:
+                await self._ask(notice)
 
     async def _ask(self, question: Question, most: int = 0) -> bytes:
         body = msgspec.msgpack.encode(question)

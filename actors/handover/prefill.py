@@ -1,9 +1,10 @@
 """The prefill role: compute a prompt, hold its KV, and serve that to a peer.
 
 The router's first leg is the client's own request, so all that would generate, store or outlast it
-is taken out. A request without the router's hint is answered as by any other replica.
+is taken out. A request without the router's hint and key is answered as by any other replica.
 """
 
+import logging
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -20,14 +21,15 @@ from actors.handover.role import LEGS, Handler, Role
 from actors.ingress.app import Route
 from actors.ingress.replies import current_request, json_response, read_body
 from actors.ingress.routes import Routes
-from actors.ingress.uploads import Upload
 from actors.pipeline import Pipeline
 from wire import handover, responses
 from wire.dialect import Exchange
 from wire.errors import InvalidRequest, Unauthorized, Unavailable, Unsupported
-from wire.handover import Question, Read, Release, Secret, Ticket, WhoAreYou
+from wire.handover import Keep, Question, Read, Release, Secret, Ticket, WhoAreYou
 from wire.openapi import Operation
 from wire.request import Json
+
+logger = logging.getLogger("tercet.handover")
 
 _BATCHES = ("/v1/batches", "/v1/messages/batches")
 # With no output, a thinking budget needn't be below max_tokens.
@@ -42,11 +44,13 @@ _ELSEWHERE = "a prefill replica runs no stored work; send it to a decode replica
 
 class PrefillRole(Role):
     def __init__(
-        self, routes: Routes, storage: Storage, secret: Secret, hold_seconds: float
+        self, routes: Routes, storage: Storage, secret: Secret, hold_seconds: float, router: str
     ) -> None:
+        """`router` is the owner of the key that the router sends."""
         super().__init__(routes, storage)
         self._secret = secret
         self._hold_seconds = hold_seconds
+        self._router = router
         self._id = secrets.token_bytes(16)
 
     def adapt(self, table: Iterable[Route]) -> Iterator[Route]:
@@ -69,7 +73,7 @@ class PrefillRole(Role):
     async def _consigning(self, path: str, handler: Handler) -> Response:
         engine, request = self._engine, current_request()
         body = await read_body(lambda body: body)
-        if not handover.asks_to_hold(body):
+        if not self._is_first_leg(body):
             if path == responses.CREATE.path and body.get("background") is True:
                 raise Unsupported(f"background: {_ELSEWHERE}", param="background")
             return await handler()
@@ -77,15 +81,17 @@ class PrefillRole(Role):
         exchange = replace(exchange, request=replace(exchange.request, max_tokens=0))
         consignment = Consignment(self._hold_seconds)
         request.caller = replace(request.caller, handover=consignment)
-        try:
-            reply = await self._routes.answer(exchange)
-        except BaseException:
-            for offer in consignment.offers.values():
-                engine.exports.release(offer.id)
-            raise
+        reply = await self._routes.answer(exchange)
         offers = [consignment.offers.get(index) for index in range(len(exchange.request.sources))]
         ticket = Ticket(self._id, engine.ready.kv_format, offers, engine.ready.weights_hash)
         return json_response(await reply.get_json() | {handover.FIELD: self._secret.issue(ticket)})
+
+    def _is_first_leg(self, body: Json) -> bool:
+        request, hinted = current_request(), handover.asks_to_hold(body)
+        if hinted and request.caller.owner != self._router:
+            logger.warning("%s asks to hold KV, which only the --api-key may.", request.id)
+            return False
+        return hinted
 
     async def _decode(self, path: str, body: Json) -> Exchange:
         served, owner = self._engine.served, current_request().caller.owner
@@ -100,6 +106,8 @@ class PrefillRole(Role):
         match question:
             case WhoAreYou():
                 answer = self._id
+            case Keep(offers):
+                self._engine.exports.keep(offers)
             case Release(offer):
                 self._engine.exports.release(offer)
             case Read(_, offer, parts):
@@ -119,7 +127,6 @@ class PrefillRole(Role):
         stranger = Unauthorized("Only a peer that signs with --peer-secret may ask for KV.")
         if not signature or not 0 < (request.content_length or 0) <= handover.MAX_QUESTION_BYTES:
             raise stranger
-        assert isinstance(request.body, Upload)
         body, _ = await request.body.piece()
         if not handover.agree(signature, self._secret.sign_question(body)):
             raise stranger

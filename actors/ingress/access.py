@@ -43,11 +43,15 @@ class Keys:
         # Claude Code may send both, and only one of them need be ours.
         bearer = token.strip() if scheme.lower() == "bearer" else ""
         for offered in filter(None, (bearer, headers.get("x-api-key"))):
-            digest = _digest(offered.encode("latin-1"))
-            known = self._by_owner.items()
-            if owners := [owner for owner, key in known if hmac.compare_digest(digest, key)]:
-                return owners[0]
+            if (owner := self.owner_of(offered.encode("latin-1"))) is not None:
+                return owner
         raise Unauthorized("The API key is missing or wrong. Send it as Bearer or as x-api-key.")
+
+    def owner_of(self, key: bytes) -> str | None:
+        """Every key is compared. Where one is both named and unnamed, its name counts."""
+        digest, known = _digest(key), self._by_owner.items()
+        owners = [owner for owner, other in known if hmac.compare_digest(digest, other)]
+        return owners[0] if owners else None
 
 
 def _digest(key: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """The KV that a prefill replica holds for its peers, until they release it or it expires.
 
 Nothing tells us of a client that leaves between the two legs of its request, hence the expiry.
+Until a peer claims a hold, it rests on the router's hint alone, and soon gives way to real work.
 What is no longer held stays in the prefix cache, for the conversation's next turn.
 """
 
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from actors.handover.handles import Consignment
-from actors.job import Caller
+from actors.job import Caller, Job
 from actors.scheduler.cache import Cache, Export
 from actors.scheduler.errands import Errand, Errands, size_of
 from actors.scheduler.keys import Keys
@@ -19,6 +20,8 @@ from model.protocol import ReadKv, Ready
 from model.text.prompt import Prompt
 from wire.errors import InvalidRequest, NotFound
 from wire.handover import PIECE_BYTES, Offer
+
+UNCLAIMED_SECONDS = 5.0  # for the second leg to reach its replica, while others wait here
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +35,8 @@ class ExportStatistics:
 class _Hold:
     export: Export
     seconds: float
-    expires: float | None = None  # set at the next review
+    claimed: bool = False
+    unread_since: float | None = None  # set at the next review
 
 
 class Exports:
@@ -64,6 +68,16 @@ class Exports:
             self._holds[id] = _Hold(export, consignment.hold_seconds)
             consignment.offers[index] = Offer(id, export.position, digest, sequence.cached_tokens)
 
+    def withdraw(self, job: Job) -> None:
+        """A job that fails gives nobody a ticket for the prompts that it did finish."""
+        if isinstance(job.caller.handover, Consignment):
+            for offer in job.caller.handover.offers.values():
+                self.release(offer.id)
+
+    def keep(self, ids: list[bytes]) -> None:
+        for id in self._holds.keys() & ids:
+            self._holds[id].claimed = True
+
     def read(self, id: bytes, numbers: list[int]) -> Errand:
         if (hold := self._holds.get(id)) is None:
             raise NotFound("That KV is no longer held; see --kv-hold.")
@@ -73,7 +87,7 @@ class Exports:
         places = [parts[number] for number in numbers]
         if (size := size_of(places, self._worker)) > PIECE_BYTES and len(places) > 1:
             raise InvalidRequest(f"A piece of several parts has at most {PIECE_BYTES} bytes.")
-        hold.expires = None
+        hold.claimed, hold.unread_since = True, None
         self._bytes_read += size
         return self._errands.add(ReadKv(places))
 
@@ -81,11 +95,13 @@ class Exports:
         if hold := self._holds.pop(id, None):
             self._errands.after_all(hold.export.release)
 
-    def review(self, now: float) -> None:
+    def review(self, now: float, *, others_wait: bool) -> None:
         for id, hold in list(self._holds.items()):
-            if hold.expires is None:
-                hold.expires = now + hold.seconds
-            elif now >= hold.expires:
+            gives_way = others_wait and not hold.claimed
+            seconds = min(hold.seconds, UNCLAIMED_SECONDS) if gives_way else hold.seconds
+            if hold.unread_since is None:
+                hold.unread_since = now
+            elif now - hold.unread_since >= seconds:
                 self._expired += 1
                 self.release(id)
 

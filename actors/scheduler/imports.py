@@ -7,7 +7,8 @@ So a transfer that fails is no more than a shorter hit, and the rest is computed
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -19,6 +20,7 @@ from actors.scheduler.errands import Errand, Errands
 from actors.scheduler.exports import digest_of
 from actors.scheduler.sequence import Sequence
 from model.protocol import Ready, WriteKv
+from wire.handover import Ticket
 
 logger = logging.getLogger("tercet.handover")
 
@@ -34,7 +36,7 @@ class ImportStatistics:
 
 class Imports:
     def __init__(self, worker: Ready, cache: Cache, errands: Errands) -> None:
-        self.outcomes = Counter[Ending](dict.fromkeys(get_args(Ending), 0))
+        self._outcomes = Counter[Ending](dict.fromkeys(get_args(Ending), 0))
         self._worker = worker
         self._cache = cache
         self._errands = errands
@@ -43,6 +45,22 @@ class Imports:
 
     def __len__(self) -> int:
         return len(self._intakes)
+
+    @contextmanager
+    def expecting(self, ticket: Ticket, request_id: str) -> Iterator[Claim]:
+        """Leaving the block ends its transfers, even if no job has come of the request."""
+        claim = Claim({index: Arrival(offer) for index, offer in enumerate(ticket.offers) if offer})
+        if not ticket.suits(self._worker.kv_format, self._worker.weights_hash):
+            logger.warning("%s was prefilled with other weights, precision or kernels.", request_id)
+            self._end_all(claim, "refused")
+        try:
+            yield claim
+        finally:
+            self._end_all(claim, "abandoned")
+
+    def refuse_unsigned(self, request_id: str) -> None:
+        logger.warning("%s has kv_transfer_params that our --peer-secret did not sign.", request_id)
+        self._outcomes["refused"] += 1
 
     def check(self, submission: Submission) -> None:
         """Refuse each offer that was made for other tokens, or to another key."""
@@ -74,7 +92,7 @@ class Imports:
             return False
         else:
             self._intakes[arrival], arrival.wanted = intake, intake.parts
-            arrival.decided.set()
+            arrival.has_room.set()
         return True
 
     def write(self, arrival: Arrival, numbers: list[int], data: bytes) -> Errand:
@@ -88,23 +106,25 @@ class Imports:
         """Only the first outcome counts."""
         if arrival.over:
             return
-        arrival.over = True
-        arrival.decided.set()
-        self.outcomes[outcome] += 1
+        arrival.transfer.cancel()
+        self._outcomes[outcome] += 1
         self._errands.after_all(lambda: self._close(arrival))
 
     def retire(self, job: Job) -> None:
         if isinstance(job.caller.handover, Claim):
-            for arrival in job.caller.handover.arrivals.values():
-                self.end(arrival, "abandoned")
+            self._end_all(job.caller.handover, "abandoned")
 
     def lose_worker(self) -> None:
         for arrival in list(self._intakes):
             self.end(arrival, "failed")
 
     def statistics(self) -> ImportStatistics:
-        outcomes: dict[str, int] = dict(self.outcomes.items())
+        outcomes: dict[str, int] = dict(self._outcomes.items())
         return ImportStatistics(len(self._intakes), outcomes, self._bytes_written)
+
+    def _end_all(self, claim: Claim, outcome: Ending) -> None:
+        for arrival in claim.arrivals.values():
+            self.end(arrival, outcome)
 
     def _close(self, arrival: Arrival) -> None:
         if intake := self._intakes.pop(arrival, None):

@@ -149,7 +149,7 @@ class Scheduler:
 
     def review(self, now: float) -> None:
         """Act on the marks on every job's handle, and on its deadlines."""
-        self.exports.review(now)
+        self.exports.review(now, others_wait=bool(self._batch.waiting))
         for job, tenant in list(self._tenants.items()):
             if self._has_stalled(job, tenant, now):
                 job.abort(RequestTimeout("The client stopped reading its reply."))
@@ -245,6 +245,8 @@ class Scheduler:
             if not sequence.done:
                 self._batch.remove(sequence)
         self.imports.retire(job)
+        if error is not None:
+            self.exports.withdraw(job)
         # Siblings find their prompt cached by the first of them, which saves the client nothing.
         cached = sum(map(cached_tokens, sequences[:: job.request.n]))
         started = min((s.started for s in sequences if s.started is not None), default=None)

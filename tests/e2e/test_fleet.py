@@ -70,7 +70,8 @@ class Fleet:
 def pair(smollm2_135m, tmp_path_factory):
     with ExitStack() as stack:
         variables = {
-            "TERCET_API_KEYS": json.dumps({"fleet": fleet.KEY, "alone": ALONE}),
+            "TERCET_API_KEY": fleet.KEY,
+            "TERCET_API_KEYS": json.dumps({"alone": ALONE}),
             "TERCET_PEER_SECRET": fleet.SECRET,
             "TERCET_DATABASE": stack.enter_context(postgres_cluster()).new_database(),
             "TERCET_CACHE_DIR": str(tmp_path_factory.mktemp("cache")),

@@ -19,7 +19,7 @@ def test_each_turn_is_the_single_servers(tmp_path):
     original = write_deepseek_v4(tmp_path / "original")
     copy = shutil.copytree(original, tmp_path / "copy")
     options = (f"--peer-secret={SECRET}", f"--cache-dir={tmp_path}", "--threads=1")
-    options += ("--quantize=none", "--dtype=float32", '--api-keys={"ann": "ann", "bob": "bob"}')
+    options += ("--quantize=none", "--dtype=float32", "--api-key=ann", '--api-keys={"bob": "bob"}')
     with (
         served(original, *options, "--role=prefill") as prefill,
         served(copy, *options, "--role=decode", f"--peers={prefill.url}") as decode,

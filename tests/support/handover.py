@@ -101,7 +101,7 @@ async def replica(worker, database, make_role, **limits):
 @asynccontextmanager
 async def open_pair(prefill_worker, decode_worker, folder, decode_secret=SECRET, **limits):
     def as_prefill(routes, storage):
-        return PrefillRole(routes, storage, Secret(SECRET), HOLD_SECONDS)
+        return PrefillRole(routes, storage, Secret(SECRET), HOLD_SECONDS, router="ann")
 
     def as_decode(routes, storage):
         secret = Secret(decode_secret)

@@ -13,7 +13,7 @@ from actors.handover import courier
 from actors.scheduler import exports
 from model.protocol import ReadKv, WriteKv
 from tests.support.handover import HINT, HOLD_SECONDS, PEER, SECRET, open_pair
-from tests.support.harness import scripted_pipeline, socketless_client
+from tests.support.harness import eventually, scripted_pipeline, socketless_client
 from tests.support.http import BODIES
 from tests.support.scripted import Endless, ScriptedWorker
 from wire.handover import FIELD, PEER_PATH, SIGNATURE_HEADER, Read, Secret
@@ -131,6 +131,56 @@ async def test_held_kv_is_not_evicted_and_a_slow_transfer_keeps_it(pair_of, cloc
         assert pair.decode.outcomes == {"received": 1} and trio.current_time() > 2 * HOLD_SECONDS
 
 
+async def test_holds_that_no_peer_claims_give_way_to_real_work(pair_of, clock):
+    async with pair_of({"num_blocks": 120}) as pair:
+        for letter in "ab":
+            await pair.first_leg(COMPLETIONS, {"prompt": letter + PROSE})
+        assert pair.prefill.now.cache.held_blocks > 100
+        assert text_of(await pair.both_legs(COMPLETIONS, BODY)) == "Done."
+        assert exports.UNCLAIMED_SECONDS <= trio.current_time() <= exports.UNCLAIMED_SECONDS + 2
+        assert pair.prefill.now.exports.expired == 2 and pair.decode.outcomes == {"received": 1}
+
+
+async def test_a_hold_whose_second_leg_is_queued_does_not(pair_of, clock):
+    slow = {"script": Endless("on "), "step_seconds": 0.1}
+    async with pair_of({"num_blocks": 90}, slow, max_running=1) as pair:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(pair.decode.post, COMPLETIONS, {"prompt": "Go", "max_tokens": 120})
+            for letter in "ab":
+                await trio.sleep(1)
+                nursery.start_soon(pair.both_legs, COMPLETIONS, {"prompt": letter + PROSE})
+            await trio.sleep(exports.UNCLAIMED_SECONDS + 3)
+            assert (pair.prefill.now.waiting, pair.prefill.now.exports.holds) == (1, 1)
+        assert pair.prefill.now.exports.expired == 0 and pair.decode.outcomes == {"received": 2}
+
+
+async def test_only_the_routers_key_can_have_kv_held(pair_of, clock, caplog):
+    async with pair_of() as pair:
+        reply = await pair.prefill.post(COMPLETIONS, BODY | {FIELD: HINT}, key="bob")
+        assert text_of(reply) == "Done." and FIELD not in reply.json()
+        assert not pair.prefill.now.exports.holds and "only the --api-key" in caplog.text
+
+
+async def test_a_first_leg_that_is_cut_frees_the_prompts_that_it_had_finished(pair_of, clock):
+    async with pair_of({"step_seconds": 0.1, "max_step_tokens": 64}) as pair:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(
+                pair.first_leg, COMPLETIONS, {"prompt": [PROSE[:50], "a" + PROSE * 3]}
+            )
+            await eventually(lambda: pair.prefill.now.exports.holds)
+            nursery.cancel_scope.cancel()
+        await trio.sleep(1)
+        assert pair.prefill.now.cache.held_blocks == pair.prefill.now.exports.expired == 0
+
+
+async def test_a_second_leg_that_is_refused_releases_its_hold(pair_of, clock):
+    async with pair_of() as pair:
+        second_leg = await pair.first_leg(COMPLETIONS, BODY) | {"temperature": "hot"}
+        assert (await pair.decode.post(COMPLETIONS, second_leg)).status_code == 400
+        await trio.sleep(1)
+        assert not pair.prefill.now.exports.holds and pair.decode.outcomes == {"abandoned": 1}
+
+
 async def _cut(body):
     raise httpx.ReadError("cut by the test")
 
@@ -150,7 +200,7 @@ async def _flood(body):
 @pytest.mark.parametrize("fault", [_cut, _damage, _hang, _flood])
 async def test_what_a_failed_fetch_left_out_is_computed(pair_of, clock, fault, caplog):
     async def after_a_while(body):
-        if len(pair.line.sizes) <= 9:
+        if len(pair.line.sizes) <= 10:  # who are you, keep, and each lane's first piece
             return body
         await trio.sleep(1)
         return await fault(body)
