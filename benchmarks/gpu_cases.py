@@ -18,7 +18,7 @@ from model.compute.gpu.executor import STEP_TOKENS, GpuExecutor
 from model.compute.gpu.graphs import SIZES
 from model.compute.kernels.triton.backend import TritonBackend
 from model.compute.kernels.triton.chip import Chip
-from model.compute.memory import size_kv_pool
+from model.compute.kv_pool import size_kv_pool
 from model.compute.runner import Runner
 from model.protocol import Advance
 from tests.support import real_shapes
@@ -28,10 +28,9 @@ from tests.support.simulated_card import SimulatedCard
 
 Config = dict[str, Any]
 
-_TOY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-_TOY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
-_TOY_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-_TOY_V4 = {"num_hidden_layers": 1, "compress_ratios": [4, 0], "vocab_size": 64}
+_TOY_EXPERTS = {"model_type": "qwen3_moe", "num_experts": 2, "num_experts_per_tok": 2}
+_TOY_EXPERTS |= {"moe_intermediate_size": 32}
+_TOY_V4 = {"num_hidden_layers": 1, "compress_ratios": [4, 0], "max_position_embeddings": 256}
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +96,7 @@ class Bench:
         self.report = [f"{name}: a copy reads and writes {self._bandwidth / 1e9:,.0f} GB/s"]
 
     def dense(self) -> None:
-        config, scale = real_shapes.QWEN3_8B | (_TOY if self._tiny else {}), self._scale
+        config, scale = real_shapes.TOY if self._tiny else real_shapes.QWEN3_8B, self._scale
         served = self._serve("Dense 8B", config)
         self._one_stream(served, config, scale.prompt, " (target: 70%)")
         _, decode = served.seconds(1, scale.prompt, scale.reply, temperature=0.7, top_p=0.9)
@@ -113,7 +112,7 @@ class Bench:
         )
 
     def mixture(self) -> None:
-        config = real_shapes.QWEN3_CODER_30B | (_TOY | _TOY_EXPERTS if self._tiny else {})
+        config = real_shapes.TOY | _TOY_EXPERTS if self._tiny else real_shapes.QWEN3_CODER_30B
         self._one_stream(self._serve("Qwen3-Coder-30B-A3B", config), config, self._scale.depth)
 
     def v4(self) -> None:
@@ -165,15 +164,11 @@ class Bench:
         return self._median_seconds(lambda: generate(scale.reply), scale.rounds)
 
     def _measure_bandwidth(self) -> float:
-        size = self._scale.copied_bytes
+        size, copies = self._scale.copied_bytes, 10
         source = torch.rand(size // 4, device=self._device)
         target = source.clone()
-        return (
-            2
-            * size
-            * 10
-            / self._median_seconds(lambda: [target.copy_(source) for _ in range(10)], 5)
-        )
+        seconds = self._median_seconds(lambda: [target.copy_(source) for _ in range(copies)], 5)
+        return 2 * size * copies / seconds
 
     def _median_seconds(self, run: Callable[[], object], rounds: int) -> float:
         def now() -> float:

@@ -25,7 +25,7 @@ from actors.worker.process import open_process
 from model.checkpoint import fetch_checkpoint
 from model.collector import settle_collector
 from model.errors import StartupError, first_cause
-from model.fit import check_fit
+from model.preflight import check_fit
 from model.protocol import Launch
 from model.sampling import Defaults, model_sampling
 from model.text.text_model import TextModel

@@ -10,13 +10,11 @@ from typing import Any
 from model.architecture import read_architecture
 from model.compute.backends import choose_platform
 from model.compute.decoder import Decoder
-from model.compute.fit.footprint import loaded_bytes, stored_precision
+from model.compute.fit.footprint import stored_precision
 from model.compute.kernels.backend import Backend
 from model.compute.network import Network
 from model.compute.parallel.rank import Rank
-from model.compute.shards import list_entries
 from model.compute.weights import Weights
-from model.division import check_division
 from model.families import Kind, admit
 from model.folder import read_json
 from model.protocol import Device, Dtype, Note, Quantize
@@ -34,7 +32,8 @@ def load_network(
     report: Callable[[Note], None] = lambda note: None,
 ) -> Network:
     """`cache` is a folder for quantized weights. The network loads whatever state that is in."""
-    config = _admitted_config(folder)
+    config = read_json(folder / "config.json")
+    admit(config)  # before any weights are opened
     weights = Weights(folder)
     platform = choose_platform(stored_precision(weights.stored), quantize, dtype, device)
     backend = platform.open(folder, threads, cache)
@@ -68,19 +67,3 @@ def build_network(
             from model.compute import vision
 
             return vision.load(config, weights, backend)
-
-
-def weight_bytes(
-    folder: Path, *, quantize: Quantize, dtype: Dtype, device: Device = "auto", ranks: int = 1
-) -> int:
-    """The memory that the loaded weights will take, on each rank. Only headers are read."""
-    config, entries = _admitted_config(folder), list_entries(folder)
-    check_division(config, ranks)
-    platform = choose_platform(stored_precision(entries), quantize, dtype, device)
-    return loaded_bytes(config, entries, platform, ranks)
-
-
-def _admitted_config(folder: Path) -> dict[str, Any]:
-    config = read_json(folder / "config.json")
-    admit(config)
-    return config

@@ -1,18 +1,24 @@
 """Each rank's shard, and their sums. Here ranks are threads; tests/e2e has them as processes."""
 
+import os
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 import torch
 
 from model.compute import stored
-from model.compute.loading import load_network, weight_bytes
+from model.compute.fit.verdict import require_folder_fits
+from model.compute.loading import load_network
+from model.compute.parallel import follower, group
 from model.compute.parallel.orders import Forward
 from model.compute.parallel.rank import Rank
 from model.division import check_division
 from model.errors import StartupError
+from model.protocol import Launch, Place
 from tests.support.batches import make_batch
 from tests.support.deepseek_v4 import write_deepseek_v4
 from tests.support.exactness import random_tokens
@@ -97,7 +103,36 @@ def test_each_rank_reads_only_its_shard(folder, monkeypatch):
         return sum(read)
 
     assert weights_read(Rank(3, 4)) < weights_read(Rank()) * 0.4
-    assert weight_bytes(folder, ranks=4, **FLOAT32) < weight_bytes(folder, **FLOAT32)
+    launches = (Launch(str(folder), (), device="cpu", tensor_parallel=n) for n in (4, 1))
+    quarter, whole = map(require_folder_fits, launches)
+    assert quarter.weights < whole.weights
+
+
+class ThreadProcess:
+    """A follower on its real pipes, in this process."""
+
+    def __init__(self, command, pass_fds):
+        orders, answers = (os.dup(int(descriptor)) for descriptor in command[-2:])
+        threading.Thread(target=self._follow, args=(orders, answers), daemon=True).start()
+
+    def _follow(self, orders, answers):
+        with os.fdopen(orders, "rb") as inbox, os.fdopen(answers, "wb") as pipe, suppress(EOFError):
+            follower.follow(inbox, pipe)
+
+
+def test_kv_is_written_and_read_on_every_rank(tmp_path, monkeypatch):
+    write_tiny_model(tmp_path, "llama", **MODELS["llama"])
+    monkeypatch.setattr(group.subprocess, "Popen", ThreadProcess)
+    monkeypatch.setattr(group._Follower, "_end_with_it", lambda self: None)
+    monkeypatch.setattr(Rank, "join", lambda *arguments: None)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    ranks = group.Group(Launch(str(tmp_path), (), device="cpu", tensor_parallel=4, **FLOAT32))
+    ranks.kv_memory(None)
+    ranks.allocate(4, 0)
+    data = random.Random(0).randbytes(2 * ranks.block_bytes)
+    ranks.write([Place(3), Place(1)], data)
+    ranks.copy(Place(3), Place(0))
+    assert ranks.read([Place(0), Place(1)]) == data
 
 
 @pytest.mark.parametrize(
@@ -108,6 +143,7 @@ def test_each_rank_reads_only_its_shard(folder, monkeypatch):
         ({"intermediate_size": 99}, 2, "MLPs, which are 99 wide: leave the setting out."),
         ({"model_type": "qwen3_moe", "num_experts": 6}, 4, "6 experts: choose 2 or 3 or 6."),
         ({"model_type": "qwen3_5"}, 2, "qwen3_5, which is no plain decoder and has no experts"),
+        ({"model_type": "smolvlm"}, 2, "smolvlm, which is no plain decoder and has no experts"),
     ],
 )
 def test_a_number_that_does_not_divide_the_model_is_refused_by_name(config, ranks, message):
