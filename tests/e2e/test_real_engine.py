@@ -1,5 +1,6 @@
 """Hang-ups, deaths and restarts, with real sockets, real processes and the real model."""
 
+import os
 import random
 import signal
 import socket
@@ -9,6 +10,11 @@ import httpx
 import psutil
 import pytest
 
+from actors.channel import Channel
+from actors.worker.actor import WorkerActor
+from actors.worker.process import open_process
+from model.errors import StartupError
+from model.protocol import Launch
 from tests.support.http import BODIES, frames, raw_post
 from tests.support.processes import SMOLLM2_135M, has_ended, served, until
 
@@ -43,7 +49,7 @@ def stream(server, body):
 
 @pytest.fixture(scope="module")
 def server():
-    with served(SMOLLM2_135M, *EXACT, "--max-running", "3") as server:
+    with served(SMOLLM2_135M, *EXACT, "--max-running", "3", "--step-timeout", "20") as server:
         yield server
 
 
@@ -87,7 +93,9 @@ def test_the_server_process_never_loads_torch(server):
     assert "libtorch" in Path(f"/proc/{server.descendants()[0].pid}/maps").read_text()
 
 
-def test_killing_the_worker_in_mid_stream_changes_no_reply(server):
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
+def test_losing_the_worker_in_mid_stream_changes_no_reply(server, fate):
+    restarts = server.metric("tercet_worker_restarts_total")
     schema = {"type": "array", "items": {"type": "string", "maxLength": 20}, "minItems": 12}
     shape = {"type": "json_schema", "json_schema": {"name": "list", "schema": schema}}
     body = chat("Name some fruit.", seed=1, temperature=1, max_tokens=48, response_format=shape)
@@ -95,12 +103,22 @@ def test_killing_the_worker_in_mid_stream_changes_no_reply(server):
     with stream(server, body) as reply:
         lines = reply.iter_lines()
         head = [next(lines) for _ in range(8)]
-        server.descendants()[0].kill()
+        (worker := server.descendants()[0]).send_signal(fate)
         chunks = frames("\n".join([*head, *lines]))
     assert (
         "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks) == expected
     )
-    assert server.metric("tercet_worker_restarts_total") == 1
+    assert server.metric("tercet_worker_restarts_total") == restarts + 1 and has_ended(worker)
+
+
+async def test_a_load_that_is_stuck_is_given_up_and_says_where(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("actors.worker.actor._LEAST_LOAD_PATIENCE", 3)
+    monkeypatch.setattr("actors.worker.actor._STACK_SECONDS", 60)
+    os.mkfifo(tmp_path / "config.json")  # reading it blocks
+    worker = WorkerActor(open_process, Launch(str(tmp_path), ()), Channel(), Channel(), 1)
+    with pytest.raises(StartupError, match="hung while loading"):
+        await worker.run()
+    assert "in read_json" in caplog.text
 
 
 def test_the_disk_tier_outlives_the_server_and_damage_is_a_miss(tmp_path):
