@@ -6,17 +6,18 @@ redirects, and no proxy or credentials from the environment: requests go to `url
 
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 
 import httpx
 import trio
 
 from actors.upstream.pool import Pool, connector
-from wire.errors import Unavailable
-from wire.upstream.failures import Complaint, GatewayTimeout, complaint_of, quoted
+from wire.errors import ApiError, Unavailable
+from wire.upstream.failures import BadGateway, Complaint, GatewayTimeout, complaint_of, quoted
 
 _CONNECT_SECONDS = 5.0
+_COMPLAINT_SECONDS = 5.0  # for the body of a reply that has already failed
 _SMALL_BODY_BYTES = 4 * 2**20
 
 
@@ -35,8 +36,12 @@ class Link:
         """`url` ends with the API's root, as in /v1. `timeout` is for any one silence."""
         self.url = url
         self._key = key
-        self._timeout = timeout
-        self._headers = {"content-type": "application/json", "user-agent": "tercet"}
+        self.timeout = timeout
+        self._headers = {
+            "content-type": "application/json",
+            "accept-encoding": "identity",
+            "user-agent": "tercet",
+        }
         if key:
             self._headers["authorization"] = f"Bearer {key}"
         self._pool = Pool((lambda: transport) if transport else connector(url))
@@ -70,7 +75,7 @@ class Link:
         async with self._pool.borrowed() as transport:
             response = await self._send(request, transport)
             try:
-                body = Body(response, self._timeout)
+                body = Body(response, self.timeout)
                 if not response.is_success:
                     raise await _complaint(response, body)
                 yield body
@@ -82,20 +87,26 @@ class Link:
         self, request: httpx.Request, transport: httpx.AsyncBaseTransport
     ) -> httpx.Response:
         try:
-            with trio.move_on_after(self._timeout):
+            with trio.move_on_after(self.timeout):
                 return await transport.handle_async_request(request)
         except (httpx.TransportError, OSError) as error:
             raise Unreachable(f"The upstream can't be reached ({_cause(error)}).") from None
-        raise _silence(self._timeout)
+        raise _silence(self.timeout)
 
 
 class Body:
     def __init__(self, response: httpx.Response, timeout: float) -> None:
         self._pieces = response.aiter_bytes()
+        self._encoding = response.headers.get("content-encoding", "").lower()
         self._timeout = timeout
 
     async def read(self) -> bytes:
         """Some bytes, or none at the end."""
+        if self._encoding not in ("", "identity"):  # httpx would unpack a piece to any size
+            encoding = quoted(self._encoding)
+            raise BadGateway(
+                f"The upstream compressed its reply ({encoding}), though asked not to."
+            )
         try:
             with trio.move_on_after(self._timeout):
                 return await anext(self._pieces, b"")
@@ -105,10 +116,9 @@ class Body:
 
 
 async def _complaint(response: httpx.Response, body: Body) -> Complaint:
-    try:
+    text = b""  # without it, the status still says what matters
+    with trio.move_on_after(_COMPLAINT_SECONDS), suppress(ApiError):
         text = await _read_small(body)
-    except Unavailable:  # the status still says what matters
-        text = b""
     return complaint_of(text, response.status_code, response.headers.get("retry-after", ""))
 
 

@@ -10,6 +10,7 @@ import trio
 
 from actors.job import Job
 from actors.trace import Mark
+from actors.upstream.allowance import Allowance
 from actors.upstream.link import Body, Link, Unreachable
 from actors.upstream.plan import COMPLETIONS, Plan
 from actors.upstream.reply import UpstreamReply
@@ -120,12 +121,16 @@ class Relay:
         frames, reply = FrameReader(), UpstreamReply(self._plan)
         if self._plan.route == COMPLETIONS:
             self._job.trace.raw.update((reader.index, reader.output) for reader in reply.readers)
-        data = b"?"
-        while data and not reply.ended:
+        allowance = Allowance(reply, self._shared.link.timeout)
+        while not reply.ended:
             if self._job.paused:
                 await self._wait_for_credit()
-            data = await body.read()
-            self._take(frames.feed(data) if data else frames.end(), reply)
+            asked = trio.current_time()
+            if not (data := await body.read()):
+                self._take(frames.end(), reply)
+                break
+            self._take(frames.feed(data), reply)
+            allowance.spend(len(data), trio.current_time() - asked)
         if not self._answered:
             raise BadGateway("The upstream's reply was empty.")
         self._deliver(reply.finish())

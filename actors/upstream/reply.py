@@ -4,6 +4,7 @@ A choice finishes only when the stream ends, since usage follows the finish reas
 engines give a reason and then go on. A stream that ends without one has been cut.
 """
 
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from actors.upstream.choices import ChoiceReader
@@ -23,27 +24,36 @@ class UpstreamReply:
     def __init__(self, plan: Plan) -> None:
         self.ended = False  # nothing more is needed from the upstream
         self.heard_done = False
+        self.deltas = 0
         self._plan = plan
         self.readers: Sequence[ChoiceReader] = [plan.reader(i) for i in range(plan.choices)]
         self._reasons: dict[int, tuple[FinishReason, str | None]] = {}
-        self._counts: list[Counts] = []
+        self._counts_due = plan.choices if plan.usage_by_choice else 1
+        self._counts = deque[Counts](maxlen=self._counts_due)  # the latest
         self._pieces_counted = 0  # of output, when the last of those came
 
     @property
     def repairs(self) -> list[str]:
         return list(dict.fromkeys(kind for reader in self.readers for kind in reader.repairs))
 
+    @property
+    def pieces(self) -> int:
+        """Of output, so far."""
+        return sum(len(reader.output) for reader in self.readers)
+
     def feed(self, frame: bytes) -> list[Event]:
         if frame == DONE:
             self.ended = self.heard_done = True
             return []
         chunk = read_chunk(frame)
+        self.deltas += not chunk.choices
         events: list[Event] = []
         for position, choice in enumerate(chunk.choices or ()):
+            self.deltas += choice.deltas
             events += self._read(position if choice.index is None else choice.index, choice)
         if chunk.usage and (chunk.usage.prompt_tokens or chunk.usage.completion_tokens):
-            self._counts = [*(self._counts if self._plan.usage_by_choice else ()), chunk.usage]
-            self._pieces_counted = self._pieces()
+            self._counts.append(chunk.usage)
+            self._pieces_counted = self.pieces
         # If it has finished too, its counts are about to come. Otherwise hanging up stops it.
         if len(self._reasons) < len(self.readers) and all(r.finished for r in self.readers):
             self.ended = True
@@ -60,15 +70,14 @@ class UpstreamReply:
         """The upstream's counts; failing those a tokenizer's; failing that, estimates."""
         plan, counts, measure = self._plan, self._counts, count or estimate_text
         repeats = plan.n if plan.usage_by_choice else 1
-        is_whole = len(counts) >= (plan.choices if plan.usage_by_choice else 1)
-        is_whole = is_whole and len(self._reasons) == plan.choices
+        is_whole = len(counts) == self._counts_due and len(self._reasons) == plan.choices
         if is_whole and all(each.prompt_tokens for each in counts):
             prompt = sum(each.prompt_tokens or 0 for each in counts) // repeats
             cached = min(sum(each.cached for each in counts) // repeats, prompt)
             estimated = False
         else:
             prompt, cached, estimated = plan.prompt_tokens, 0, plan.estimated
-        is_final = is_whole and self._pieces_counted == self._pieces()
+        is_final = is_whole and self._pieces_counted == self.pieces
         if is_final and all(each.completion_tokens is not None for each in counts):
             output = sum(each.completion_tokens or 0 for each in counts)
             reasoning = sum(each.reasoning for each in counts)
@@ -79,9 +88,6 @@ class UpstreamReply:
             reasoning = sum(measure("".join(reader.reasoning)) for reader in self.readers)
         output = 0 if plan.is_warm_up else output
         return Usage(prompt, cached, output, min(reasoning, output), estimated)
-
-    def _pieces(self) -> int:
-        return sum(len(reader.output) for reader in self.readers)
 
     def _read(self, index: int, choice: Choice) -> list[Event]:
         if not 0 <= index < len(self.readers):

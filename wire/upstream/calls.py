@@ -5,53 +5,38 @@ streams, and the rest wait. Agents run a call the moment it closes, so one close
 arguments are a JSON object and the upstream has moved on.
 """
 
-import json
 from collections import deque
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import NoReturn
-
-from pydantic_core import from_json
+from dataclasses import dataclass, field
 
 from wire.compact_json import dumps_text
 from wire.events import CallArguments, CallClosed, CallOpened, Event, TextDelta
+from wire.upstream.arguments import Arguments
 from wire.upstream.chunks import CallDelta, Function
 from wire.upstream.failures import BadGateway, quoted
 
-
-def is_json_object(text: str) -> bool:
-    try:
-        return isinstance(json.loads(text, parse_constant=_not_json), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
-
-
-def _may_become_object(text: str) -> bool:
-    """The partial parser only weeds out plain nonsense: it ignores what follows a whole value."""
-    if not text.lstrip().startswith("{"):
-        return False
-    try:
-        from_json(text.encode(errors="replace"), allow_partial=True)
-    except ValueError:
-        return is_json_object(text)
-    return True
+_LONGEST_NAME = 1024  # that more may be added to
 
 
 @dataclass(eq=False, slots=True)
 class _Call:
     id: str | None
     name: str = ""
-    arguments: str = ""
-    sent: int | None = None  # characters, once it is open
+    arguments: Arguments = field(default_factory=Arguments)
+    opened: bool = False
     closed: bool = False
 
     @property
     def is_whole(self) -> bool:
-        return self.arguments.rstrip().endswith("}") and is_json_object(self.arguments)
+        return self.arguments.is_whole
+
+    def extend_name(self, name: str) -> None:
+        """A name may come in pieces, or every time."""
+        if self.opened or name in ("", self.name):
+            return
+        if len(self.name) > _LONGEST_NAME:
+            raise BadGateway("The upstream sent a call whose name doesn't end.")
+        self.name += name
 
 
 class CallSequencer:
@@ -86,9 +71,8 @@ class CallSequencer:
         if delta.id:
             call.id = call.id or delta.id
             self._by_id[delta.id] = call
-        if call.sent is None and name != call.name:  # a name may come in pieces, or every time
-            call.name += name
-        call.arguments += fragment
+        call.extend_name(name)
+        call.arguments.add(fragment)
 
     def drain(self) -> list[Event]:
         """The events that are settled."""
@@ -98,9 +82,9 @@ class CallSequencer:
             if not isinstance(first, _Call):
                 events.append(first)
             else:
-                if first.sent is not None or (first.name and _may_become_object(first.arguments)):
+                if first.opened or (first.name and first.arguments.may_be_object):
                     events += self._stream(first)
-                if first.sent is None or len(self._line) == 1 or not first.is_whole:
+                if not first.opened or len(self._line) == 1 or not first.is_whole:
                     break
                 events.append(self._close(first))
             self._line.popleft()
@@ -111,7 +95,7 @@ class CallSequencer:
         look whole: some engines' parsers complete what they are given."""
         events = self.drain()
         left_open = self._cut_call() if cut else None
-        if left_open and left_open.sent is not None:  # nothing can follow it, as it has begun
+        if left_open and left_open.opened:  # nothing can follow it, as it has begun
             return events + self._stream(left_open)
         for item in self._line:
             if not isinstance(item, _Call):
@@ -119,10 +103,12 @@ class CallSequencer:
                 continue
             if item is left_open:
                 continue
-            item.arguments = item.arguments if item.arguments.strip() else "{}"
+            if item.arguments.is_blank:
+                item.arguments = Arguments()
+                item.arguments.add("{}")
             if item.name and item.is_whole:
                 events += [*self._stream(item), self._close(item)]
-            elif item.sent is None:
+            elif not item.opened:
                 self._repairs.append("broken_call")
                 events.append(TextDelta(self._choice, f"{item.name}({item.arguments})"))
             else:
@@ -133,7 +119,7 @@ class CallSequencer:
         calls = [item for item in self._line if isinstance(item, _Call)]
         if not calls:
             return None
-        if calls[0].sent is not None:
+        if calls[0].opened:
             return calls[0]
         last = calls[-1]
         return last if last is self._line[-1] or not last.is_whole else None
@@ -150,7 +136,7 @@ class CallSequencer:
             return call
         if delta.id and call.id and delta.id != call.id:
             return None
-        if not call.arguments.strip():
+        if call.arguments.is_blank:
             return None if self._names_another(call, delta, name) else call
         return None if call.is_whole and (fragment.strip() or name != call.name) else call
 
@@ -164,11 +150,11 @@ class CallSequencer:
 
     def _stream(self, call: _Call) -> list[Event]:
         events: list[Event] = []
-        if call.sent is None:
+        if not call.opened:
+            call.opened = True
             events.append(CallOpened(self._choice, call.name, call.id))
-        if fragment := call.arguments[call.sent :]:
+        if fragment := call.arguments.take():
             events.append(CallArguments(self._choice, fragment))
-        call.sent = len(call.arguments)
         return events
 
     def _close(self, call: _Call) -> Event:

@@ -7,10 +7,13 @@ from typing import Any
 import msgspec
 
 from wire.events import Candidate, ScoredToken
+from wire.limits import MAX_DEPTH, MAX_VALUES, OverLimit
+from wire.shape import check_json
 from wire.upstream.failures import BadGateway, complaint_of, quoted
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 _MOST_TOKENS = 2**31 - 1
+_SMALL_FRAME_BYTES = 1024  # too few to nest or multiply to any harm
 _SPELT_BYTES = re.compile(r"bytes:((?:\\x[0-9a-fA-F]{2})+)")
 
 
@@ -62,6 +65,14 @@ class Choice(msgspec.Struct):
     finish_reason: str | None = None
     stop_reason: Any = None  # vLLM's name for the stop string or token that matched
     matched_stop: Any = None  # SGLang's
+
+    @property
+    def deltas(self) -> int:
+        """One, unless it gathers what might have come in several chunks."""
+        delta, scores = self.delta or self.message, self.logprobs
+        calls = delta and delta.tool_calls
+        tokens = scores and (scores.content or scores.tokens)
+        return max(1, len(calls or ()), len(tokens or ()))
 
 
 def in_range(tokens: int | None) -> int | None:
@@ -121,7 +132,12 @@ _DECODER = msgspec.json.Decoder(Chunk | None)  # llama.cpp sends `null` between 
 def read_chunk(frame: bytes) -> Chunk:
     """Raise a `Complaint` for an error frame, and `BadGateway` for one that makes no sense."""
     try:
+        if len(frame) > _SMALL_FRAME_BYTES:
+            check_json(frame)
         chunk = _decode(frame) or Chunk()
+    except OverLimit:
+        limits = f"{MAX_DEPTH} levels or {MAX_VALUES:,} values"
+        raise BadGateway(f"The upstream sent a chunk of over {limits}.") from None
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         text = quoted(frame.decode(errors="replace"))
         raise BadGateway(f"The upstream sent a malformed chunk ({error}): {text}") from None

@@ -32,6 +32,7 @@ _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|prompt is too long|maximum context length"
     r"|(?:exceeds?|longer than|larger than)\b.{0,40}\b(?:context|model length|allowed length)"
     r"|context (?:size|length|window|limit) (?:has been |was |is )?exceeded"
+    r"|context length is only|too long to fit into the model|max_tokens must be at least 1, got -"
     r"|`inputs` (?:tokens \+ `max_new_tokens` must be|must have less than)",
     re.IGNORECASE,
 )
@@ -42,8 +43,9 @@ _LIMIT = re.compile(
     r"|(?:\+ `max_new_tokens` must be <=|`inputs` must have less than) (\d+)"
 )
 _PROMPT = re.compile(
-    r"(\d+) (?:input tokens|(?:tokens )?(?:in|from) (?:the|your) (?:input )?(?:messages|prompt))"
-    r"|(?:too long: |resulted in |given: |(?:request|input|prompt)(?: length)? \((?:length )?)"
+    r"\b(\d+) (?:input tokens|(?:tokens )?(?:in|from) (?:the|your) (?:input )?(?:messages|prompt))"
+    r"|(?:too long: |resulted in |given: |(?:request|input|prompt)(?: length)? "
+    r"\((?:(?:total )?length )?)"
     r"(\d+)\b(?!\.\d)",
     re.IGNORECASE,
 )

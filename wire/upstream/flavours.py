@@ -151,8 +151,13 @@ def read_cards(listing: Any) -> list[ModelCard]:
     return [
         ModelCard(entry["id"], FLAVOURS.get(str(entry.get("owned_by")), UNKNOWN), _context(entry))
         for entry in (entries if isinstance(entries, list) else ())
-        if isinstance(entry, dict) and isinstance(entry.get("id"), str)
+        if isinstance(entry, dict) and _is_name(entry.get("id"))
     ]
+
+
+def _is_name(id: Any) -> bool:
+    """It may become the served name, which goes to the log and to the database."""
+    return isinstance(id, str) and id.isprintable()
 
 
 def _context(entry: Json) -> int | None:

@@ -16,15 +16,14 @@ class FrameReader:
     def __init__(self) -> None:
         self.is_whole: bool | None = None
         self._unfinished = bytearray()  # a line, or the whole body
-        self._data: list[bytes] = []
-        self._data_bytes = 0
+        self._data = bytearray()  # the lines of an event
         self._event = b""
         self._after_cr = False
 
     def feed(self, data: bytes) -> list[bytes]:
         if self.is_whole is None:
             data = self._sniff(data)
-        if len(self._unfinished) + self._data_bytes > MAX_FRAME_BYTES:
+        if len(self._unfinished) + len(self._data) > MAX_FRAME_BYTES:
             raise BadGateway(f"The upstream sent a frame of over {MAX_FRAME_BYTES // 2**20} MiB.")
         if self.is_whole is not False or not data:
             self._unfinished += data
@@ -56,16 +55,15 @@ class FrameReader:
 
     def _read_line(self, line: bytes) -> bytes | None:
         if not line:
-            frame, event = b"\n".join(self._data).strip(), self._event
-            self._data, self._data_bytes, self._event = [], 0, b""
+            frame, event = bytes(self._data).strip(), self._event
+            self._data, self._event = bytearray(), b""
             if event == b"error":
                 text = frame.decode(errors="replace") or "(nothing)"
                 return b'{"error":%s}' % (frame if frame.startswith(b'{"') else dumps(text))
             return None if event == b"ping" else frame
         field, _, value = line.partition(b":")
         if field in (b"data", b"error"):  # the second is llama.cpp's, in older versions
-            self._data.append(value)
-            self._data_bytes += len(line)
+            self._data += value + b"\n"
         if field in (b"event", b"error"):
             self._event = value.strip() if field == b"event" else field
         return None

@@ -7,7 +7,7 @@ from itertools import groupby, takewhile
 from wire.compact_json import dumps_text
 from wire.documents import notice
 from wire.request import Conversation, Image, Json, Message, ToolCall
-from wire.upstream.calls import is_json_object
+from wire.upstream.arguments import is_json_object
 
 _IMAGE_FOLLOWS = "[The image follows the results.]"
 _CHAT_DETAILS = {"low": "low", "high": "high", "original": "high"}  # `auto` is the default

@@ -86,7 +86,7 @@ async def test_nothing_of_a_clients_chooses_the_upstream_or_reaches_its_headers(
     assert other.url not in str(upstream.bodies)
     sent = upstream.headers[1]
     assert sent.pop("authorization", None) == (key and "Bearer upstream-key")
-    assert set(sent) == {"host", "content-type", "content-length", "user-agent"}
+    assert set(sent) == {"host", "content-type", "content-length", "accept-encoding", "user-agent"}
 
 
 async def test_the_trace_has_what_was_sent_and_both_ends_of_what_came_back():

@@ -187,7 +187,7 @@ def test_an_error_may_come_in_a_field_or_an_event_of_its_own(frame):
     assert caught.value.message == "No."
 
 
-@pytest.mark.parametrize("piece", [b"{" * 60, b"data: " + b"a" * 54, b"data: a\n" * 8])
+@pytest.mark.parametrize("piece", [b"{" * 60, b"data: " + b"a" * 54, b"data: a\n" * 20])
 def test_a_frame_cannot_grow_for_ever(piece, monkeypatch):
     monkeypatch.setattr(frames, "MAX_FRAME_BYTES", 100)
     with pytest.raises(BadGateway, match="a frame of over"):

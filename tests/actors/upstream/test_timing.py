@@ -1,68 +1,19 @@
 """Silence, slow readers, queues and health, on the mock clock."""
 
 import itertools
-from contextlib import asynccontextmanager
 
-import httpx
 import pytest
 import trio
 
 from actors.job import CREDIT, Caller
-from actors.pipeline import Pipeline
-from actors.scheduler.policy import Limits
-from actors.upstream.engine import GatewayBlueprint, open_gateway_engine
-from actors.upstream.link import Link
 from tests.support.harness import run, socketless_client
 from tests.support.http import BODIES, frames
-from tests.support.prompts import user
-from tests.support.upstreams import MESSAGES, ending, event_bytes, said
+from tests.support.timed_upstream import HI, TimedUpstream, pipeline_to
+from tests.support.upstreams import MESSAGES, ending, said
 from wire.errors import Cancelled, Overloaded, RequestTimeout, Unavailable
 from wire.events import Completed, Failed, Finished, FinishReason, TextDelta
-from wire.request import Conversation, Infill, Request
+from wire.request import Infill, Request
 from wire.upstream.failures import GatewayTimeout
-
-HI = Request((Conversation((user("Hi"),)),))
-
-
-class TimedUpstream:
-    """A number among `pieces` is a pause, and `wait` is the one before the headers."""
-
-    def __init__(self, pieces=(), wait=0):
-        self.pieces, self.wait = pieces, wait
-        self.cards = [{"id": "remote", "owned_by": "tercet"}]
-        self.reachable, self.health = True, 200
-        self.posts, self.sent, self.health_checks = [], 0, 0
-
-    async def answer(self, request):
-        if request.method == "POST":
-            self.posts.append(trio.current_time())
-        if not self.reachable:
-            raise httpx.ConnectError("refused")
-        if request.url.path == "/health":
-            self.health_checks += 1
-            return httpx.Response(self.health, content=self._stream([]))
-        if request.method == "GET":
-            return httpx.Response(200, json={"data": self.cards})
-        await trio.sleep(self.wait)
-        return httpx.Response(200, content=self._stream(self.pieces))
-
-    async def _stream(self, pieces):
-        for piece in pieces:
-            if isinstance(piece, int):
-                await trio.sleep(piece)
-            else:
-                self.sent += 1
-                yield event_bytes(piece)
-
-
-@asynccontextmanager
-async def pipeline_to(upstream, **limits):
-    link = Link("http://mock.test/v1", None, 600, httpx.MockTransport(upstream.answer))
-    blueprint = GatewayBlueprint(link, lambda cards: cards[0], limits=Limits(**limits))
-    async with open_gateway_engine(blueprint) as engine:
-        yield Pipeline(engine)
-        await trio.sleep(2)
-        assert (engine.statistics().running, engine.statistics().waiting) == (0, 0)
 
 
 @pytest.mark.parametrize("upstream", [TimedUpstream(wait=9999), TimedUpstream([said("a"), 9999])])

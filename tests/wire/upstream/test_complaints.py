@@ -21,6 +21,9 @@ def error_for(message, status=400, **fields):
         "(900 in the messages, 100 in the completion).",
         "This model's maximum context length is 512 tokens. However, your request has 900 input "
         "tokens.",
+        "You passed 900 input tokens and requested 0 output tokens. However, the model's context "
+        "length is only 512 tokens.",
+        "The prompt (total length 900) is too long to fit into the model (context length 512).",
         "The decoder prompt (length 900) is longer than the maximum model length of 512.",
         "The input (900 tokens) is longer than the model's context length (512 tokens).",
         "Input length (900) exceeds model's maximum context length (512).",
@@ -63,6 +66,7 @@ def test_an_overflows_digits_may_be_grouped(mark):
     [
         "Context size has been exceeded.",
         "Context window exceeded",
+        "max_tokens must be at least 1, got -388.",
         "The maximum context length is 128k tokens.",
         "The maximum context length is 1.5M tokens.",
     ],

@@ -1,0 +1,86 @@
+"""A call's arguments while they arrive. However they are cut, the work is linear."""
+
+import json
+import re
+from typing import NoReturn
+
+from pydantic_core import from_json
+
+from wire.limits import MAX_DEPTH
+
+_SPACE = " \t\r\n"
+_MARKS = re.compile(r'\\.?|["\[\]{}]', re.DOTALL)  # an escape, a quote or a bracket
+
+
+def is_json_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text, parse_constant=_not_json), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _not_json(constant: str) -> NoReturn:
+    raise ValueError(constant)
+
+
+class Arguments:
+    """Brackets are counted on the way, so the text is parsed only when its first one closes."""
+
+    def __init__(self) -> None:
+        self.is_blank = True
+        self.is_whole = False  # a JSON object, and no deeper than a client may send back
+        self._began_well = False
+        self._pieces: list[str] = []
+        self._taken = 0
+        self._depth = 0
+        self._in_string = False
+        self._backslash = ""  # that ended the last fragment
+        self._has_ended = False
+
+    def __str__(self) -> str:
+        return "".join(self._pieces)
+
+    @property
+    def may_be_object(self) -> bool:
+        return self._began_well or self.is_whole
+
+    def add(self, fragment: str) -> None:
+        self._pieces.append(fragment)
+        if self.is_blank and fragment.strip():
+            self.is_blank, self._began_well = False, _begins_object(str(self))
+        if not self._has_ended:
+            self._scan(fragment)
+        elif fragment.strip(_SPACE):
+            self.is_whole = False
+
+    def take(self) -> str:
+        """All that has come since the last time."""
+        fresh, self._taken = self._pieces[self._taken :], len(self._pieces)
+        return "".join(fresh)
+
+    def _scan(self, fragment: str) -> None:
+        text, self._backslash = self._backslash + fragment, ""
+        for found in _MARKS.finditer(text):
+            match found[0]:
+                case "\\":
+                    self._backslash = "\\"
+                case '"':
+                    self._in_string = not self._in_string
+                case "[" | "{" if not self._in_string:
+                    self._depth += 1
+                case "]" | "}" if not self._in_string:
+                    self._depth -= 1
+                    self._has_ended = self._depth <= 0
+            if self._has_ended or self._depth > MAX_DEPTH:
+                self._has_ended = True
+                self.is_whole = self._depth == 0 and is_json_object(str(self))
+                return
+
+
+def _begins_object(text: str) -> bool:
+    """The partial parser only weeds out plain nonsense: it ignores what follows a whole value."""
+    try:
+        from_json(text.encode(errors="replace"), allow_partial=True)
+    except ValueError:
+        return False
+    return text.lstrip().startswith("{")
