@@ -140,7 +140,8 @@ class Runner(Generic[Item, Result]):
                     logger.exception("%s failed, and will be tried again", key[0])
                     await trio.sleep(_AFTER_FAULT_SECONDS)
                 else:
-                    self._finished += [] if result is None else [result]
+                    if result is not None:
+                        self._finished.append(result)
         finally:
             del self._running[key]
             self.wake()

@@ -2,9 +2,10 @@
 
 import trio
 
-from actors.batches.background import Background
+from actors.batches.background import Background, News
 from actors.batches.items import BatchWork
 from actors.batches.limits import BatchLimits
+from actors.batches.response_work import ResponseWork
 from actors.batches.runner import Runner
 from actors.pipeline import Pipeline
 from actors.store.policy import Policy
@@ -17,12 +18,13 @@ class Storage:
         self.limits = limits
         self.store = store = Store(policy)
         self.turns = Turns(store)
-        self.background = Background(store)
+        news = News()
+        self.background = Background(store, news)
         # Apart, so that a background response never waits for a batch to end.
         self.batch_runner = Runner(
             store, BatchWork(self.turns, limits.max_tokens), limits.concurrency
         )
-        self.response_runner = Runner(store, self.background, limits.concurrency)
+        self.response_runner = Runner(store, ResponseWork(store, news), limits.concurrency)
 
     async def run(self, pipeline: Pipeline) -> None:
         """Work until cancelled."""

@@ -149,7 +149,7 @@ class Postgres:
                 },
             )
         except ImportError:
-            advice = "pip install 'tercet[postgres]'"
+            advice = "pip install 'psycopg[binary]'"
             raise StoreUnavailable(f"--database needs its driver: {advice}", lasting=True) from None
 
     def prepare(self) -> None:

@@ -1,8 +1,7 @@
 """Batches from the runner's side: handing out requests, taking results, and ending."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,6 +10,7 @@ from actors.store.batches import as_batch, size_of_results
 from actors.store.files import Files, discard_time
 from actors.store.leases import Leases
 from actors.store.schema import batch_requests, batch_results, batches, leases
+from actors.store.shares import Demand, share
 from actors.store.transaction import Condition, Transaction
 from actors.store.work import BatchItem, BatchResult, Key
 from wire.batches import results
@@ -20,28 +20,6 @@ from wire.compact_json import dumps
 from wire.listing import new_sortable_id
 
 _requests = batch_requests.c
-
-
-@dataclass(frozen=True, slots=True)
-class Demand:
-    id: str
-    owner: str
-    running: int
-    waiting: int
-
-
-def share(demands: Sequence[Demand], room: int) -> Counter[str]:
-    """Owners get equal shares, and so do the batches of each, so a small one never waits long."""
-    given, owned = Counter[str](), Counter[str]()
-    for demand in demands:
-        owned[demand.owner] += demand.running
-    for _ in range(room):
-        if not (wanting := [demand for demand in demands if given[demand.id] < demand.waiting]):
-            break
-        chosen = min(wanting, key=lambda d: (owned[d.owner], d.running + given[d.id], d.id))
-        given[chosen.id] += 1
-        owned[chosen.owner] += 1
-    return given
 
 
 class BatchQueue:
@@ -54,7 +32,8 @@ class BatchQueue:
 
     def claim(self, holder: str, model: str, room: int) -> dict[Key, BatchItem]:
         runnable = self._live() & (batches.c.model == model) & ~self._stopped()
-        rows = {row.id: row for row in self._db.execute(batches.select().where(runnable))}
+        oldest_first = batches.select().where(runnable).order_by(batches.c.created_at)
+        rows = {row.id: row for row in self._db.execute(oldest_first)}
         leased = Counter(self._leases.counts())
         demands = [
             Demand(id, row.owner, leased[id], row.total - row.succeeded - row.errored - leased[id])
@@ -96,10 +75,9 @@ class BatchQueue:
             return True
         self._leases.revoke(row.id)
         closed = []
-        for at, id in self._db.execute(
-            sa.select(_requests.position, _requests.custom_id).where(some)
-        ):
-            line = results.unfinished(row.endpoint, id.decode(), reason)
+        requests = sa.select(_requests.position, _requests.custom_id).where(some)
+        for at, custom_id in self._db.execute(requests):
+            line = results.unfinished(row.endpoint, custom_id.decode(), reason)
             closed.append(BatchResult((row.id, at), reason, dumps(line)))
         self._db.delete(batch_requests, some)
         self._add_results(row.id, closed)
@@ -124,8 +102,11 @@ class BatchQueue:
         ]
         self._db.insert(batch_results, rows)
         tally = Counter[str](result.outcome for result in added)
-        for usage in (result.usage for result in added if result.outcome == "succeeded"):
-            tally.update({name: n for name, n in asdict(usage).items() if name in batches.c})
+        for usage in (result.usage for result in added):
+            tally["prompt_tokens"] += usage.prompt_tokens
+            tally["cached_tokens"] += usage.cached_tokens
+            tally["completion_tokens"] += usage.completion_tokens
+            tally["reasoning_tokens"] += usage.reasoning_tokens
         sums = {name: batches.c[name] + count for name, count in tally.items()}
         self._db.update(batches, batches.c.id == id, **sums)
         row = self._db.execute(batches.select().where(batches.c.id == id)).one()

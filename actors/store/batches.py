@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, fields
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,13 +11,15 @@ from actors.store.owned import Owned
 from actors.store.policy import STAGING_SECONDS
 from actors.store.schema import batch_requests, batch_results, batches
 from actors.store.transaction import Condition, Transaction
-from wire.batches.records import MESSAGES, Batch, Entry
+from wire.batches.records import MESSAGES, Batch, Details, Entry
 from wire.compact_json import dumps
 from wire.errors import InvalidRequest, Overloaded
 from wire.listing import Page
-from wire.request import Json
 
 MAX_LIVE = 256  # batches of one owner
+
+_COUNTS = ("total", "succeeded", "errored", "canceled", "expired")
+_TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
 
 
 class Batches(Owned):
@@ -33,9 +34,18 @@ class Batches(Owned):
         if self._db.execute(live).scalar_one() >= MAX_LIVE:
             message = f"{MAX_LIVE} of your batches are unfinished; wait for one, or cancel one."
             raise Overloaded(message, code="batch_queue_full")
-        row = asdict(Batch(id, endpoint, model, now, now)) | {"details": b"{}"}
-        row |= {"owner": owner, "staged": True, "discard_at": now + STAGING_SECONDS}
-        self._db.insert(batches, [row])
+        row = {
+            "id": id,
+            "owner": owner,
+            "staged": True,
+            "endpoint": endpoint,
+            "model": model,
+            "created_at": now,
+            "expires_at": now,
+            "discard_at": now + STAGING_SECONDS,
+            "details": b"{}",
+        }
+        self._db.insert(batches, [row | dict.fromkeys((*_COUNTS, *_TOKENS), 0)])
         self._db.require_room()
 
     def append(self, id: str, position: int, entries: Sequence[Entry]) -> None:
@@ -48,7 +58,7 @@ class Batches(Owned):
         self._db.update(batches, batches.c.id == id, total=position + len(entries))
         self._db.require_room()
 
-    def publish(self, id: str, window: float, details: Json) -> Batch:
+    def publish(self, id: str, window: float, details: Details) -> Batch:
         """A batch with no requests, as one whose file was bad, has ended from the start."""
         self._keep_staged(id)
         now = self._db.now
@@ -113,5 +123,22 @@ def size_of_results(db: Transaction, rows: Condition) -> int:
 
 
 def as_batch(row: sa.Row[Any]) -> Batch:
-    values = {field.name: getattr(row, field.name) for field in fields(Batch)}
-    return Batch(**values | {"details": json.loads(row.details)})
+    return Batch(
+        id=row.id,
+        endpoint=row.endpoint,
+        model=row.model,
+        created_at=row.created_at,
+        expires_at=row.expires_at,
+        details=json.loads(row.details),
+        canceled_at=row.canceled_at,
+        ended_at=row.ended_at,
+        total=row.total,
+        succeeded=row.succeeded,
+        errored=row.errored,
+        canceled=row.canceled,
+        expired=row.expired,
+        prompt_tokens=row.prompt_tokens,
+        cached_tokens=row.cached_tokens,
+        completion_tokens=row.completion_tokens,
+        reasoning_tokens=row.reasoning_tokens,
+    )

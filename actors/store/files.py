@@ -1,6 +1,5 @@
 """Files: uploads, kept in chunks, and the output files that show a batch's results."""
 
-from dataclasses import asdict
 from typing import Any
 
 import sqlalchemy as sa
@@ -20,8 +19,19 @@ class Files(Owned):
     noun = "file"
 
     def add(self, owner: str, file: File, *, staged: bool = False) -> None:
-        row = asdict(file) | {"filename": file.filename.encode(errors="replace")}
-        self._db.insert(files, [row | {"owner": owner, "staged": staged}])
+        row = {
+            "id": file.id,
+            "owner": owner,
+            "staged": staged,
+            "created_at": file.created_at,
+            "discard_at": file.discard_at,
+            "purpose": file.purpose,
+            "size": file.size,
+            "batch_id": file.batch_id,
+            "holds_failures": file.holds_failures,
+            "filename": file.filename.encode(errors="replace"),
+        }
+        self._db.insert(files, [row])
 
     def stage(self, owner: str, id: str) -> None:
         now = self._db.now
@@ -96,9 +106,8 @@ def _content_of(file: File) -> tuple[sa.Column[bytes], Condition]:
     if file.batch_id is None:
         return file_chunks.c.data, file_chunks.c.file_id == file.id
     results = batch_results.c
-    return results.line, (results.batch_id == file.batch_id) & (
-        results.failed == file.holds_failures
-    )
+    lines = (results.batch_id == file.batch_id) & (results.failed == file.holds_failures)
+    return results.line, lines
 
 
 def _file(row: sa.Row[Any]) -> File:

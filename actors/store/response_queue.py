@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from actors.store.leases import Leases
 from actors.store.responses import Responses
 from actors.store.schema import leases, response_events, response_requests, responses
+from actors.store.shares import Demand, share
 from actors.store.transaction import Transaction
 from actors.store.work import Key, QueuedResponse
 from wire.errors import InvalidRequest
@@ -33,15 +34,22 @@ class ResponseQueue:
         return self._db.exists(_requests.response_id == id)
 
     def claim(self, holder: str, model: str, room: int) -> dict[Key, QueuedResponse]:
-        is_leased = sa.exists().where(leases.c.work_id == _requests.response_id)
-        query = (
-            sa.select(_requests.response_id, responses.c.owner, _requests.priority, _requests.body)
-            .join(responses)
-            .where(_requests.model == model, responses.c.discard_at > self._db.now, ~is_leased)
-            .order_by(_requests.queued_at)
-        )
-        rows = self._db.execute(query.limit(room))
-        claimed = {(id, 0): QueuedResponse(owner, rank, body) for id, owner, rank, body in rows}
+        owner, lease = responses.c.owner, leases.c.work_id
+        queue = response_requests.join(responses).outerjoin(leases, lease == _requests.response_id)
+        runnable = (_requests.model == model) & (responses.c.discard_at > self._db.now)
+        counts = sa.select(owner, sa.func.count(lease), sa.func.count()).select_from(queue)
+        counts = counts.where(runnable).group_by(owner).order_by(sa.func.min(_requests.queued_at))
+        demands = [
+            Demand(name, name, running, queued - running)
+            for name, running, queued in self._db.execute(counts)
+        ]
+        waiting = sa.select(_requests.response_id, _requests.priority, _requests.body)
+        waiting = waiting.select_from(queue).where(runnable, lease.is_(None))
+        claimed = {}
+        for name, count in share(demands, room).items():
+            oldest = waiting.where(owner == name).order_by(_requests.queued_at).limit(count)
+            for id, priority, body in self._db.execute(oldest):
+                claimed[id, 0] = QueuedResponse(name, priority, body)
         self._leases.grant(holder, claimed)
         return claimed
 

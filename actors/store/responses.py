@@ -49,9 +49,8 @@ class Responses:
         if body is None:
             return None
         response: Json = json.loads(body)
-        return response | {
-            "output": self._read_items((_items.response_id == id) & _items.is_output)
-        }
+        output = self._read_items((_items.response_id == id) & _items.is_output)
+        return response | {"output": output}
 
     def get(self, owner: str, id: str) -> Json:
         if (response := self.find(owner, id)) is None:
@@ -93,9 +92,8 @@ class Responses:
         self._db.update(responses, responses.c.id == id, discard_at=None, body=None)
         while not self._db.exists(responses.c.parent_id == id):
             gone = (responses.c.id == id) & responses.c.discard_at.is_(None)
-            if (
-                row := self._db.execute(sa.select(responses.c.parent_id).where(gone)).first()
-            ) is None:
+            row = self._db.execute(sa.select(responses.c.parent_id).where(gone)).first()
+            if row is None:
                 return
             self._db.delete(response_items, _items.response_id == id)
             self._db.delete(responses, gone)

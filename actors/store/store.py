@@ -39,7 +39,6 @@ class Store:
     async def open(self) -> None:
         """Check the database if there is one, and raise `StartupError` if it can never serve."""
         location = self.policy.location
-        is_file = isinstance(location, Path)
         try:
             if isinstance(location, Path) and not await trio.to_thread.run_sync(location.exists):
                 return
@@ -49,7 +48,8 @@ class Store:
             self.in_use = True
             await trio.to_thread.run_sync(self._opened)
         except (DiskFull, StoreUnavailable) as error:
-            if isinstance(error, StoreUnavailable) and (error.lasting or not is_file):
+            is_remote = not isinstance(location, Path)
+            if isinstance(error, StoreUnavailable) and (error.lasting or is_remote):
                 raise StartupError(error.cause) from None
             self._complain(error)
 

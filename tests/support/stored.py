@@ -11,7 +11,7 @@ import trio
 
 from actors.batches.limits import BatchLimits
 from actors.batches.storage import Storage
-from actors.ingress.access import Access
+from actors.ingress.access import Access, Keys
 from actors.ingress.app import App
 from actors.ingress.routes import Routes
 from actors.ingress.stored import stored_routes
@@ -100,14 +100,14 @@ class Client(httpx.AsyncClient):
 
 
 @asynccontextmanager
-async def storing(worker, path, limits=None, model="tiny", **policy):
+async def storing(worker, path, limits=None, model="tiny", keys=None, **policy):
     """A client of the routes, the runners and a SQLite store, all on trio's mock clock."""
     policy = Policy(path, clock=lambda: EPOCH + trio.current_time(), **policy)
     storage = Storage(policy, limits or BatchLimits())
     async with scripted_pipeline(worker) as pipeline, trio.open_nursery() as nursery:
         pipeline.engine.served = replace(pipeline.engine.served, name=model)
         routes = Routes(loaded=pipeline)
-        app = App([*routes.table(), *stored_routes(routes, storage)], Access())
+        app = App([*routes.table(), *stored_routes(routes, storage)], Access(keys or Keys()))
         await storage.store.open()
         nursery.start_soon(storage.run, pipeline)
         client = Client(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1")

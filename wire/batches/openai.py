@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from wire.batches.entries import OpenAIEndpoint
-from wire.batches.records import Batch, File
+from wire.batches.records import Batch, Details, File, Problem
 from wire.body import Body
 from wire.request import Json
 
@@ -34,6 +34,21 @@ class BatchBody(Body):
     completion_window: Literal["24h"]
     metadata: dict[_MetadataKey, _MetadataValue] | None = Field(None, max_length=16)
     output_expires_after: Lifetime | None = None
+
+    def details(self) -> Details:
+        details = Details(input_file_id=self.input_file_id, metadata=self.metadata)
+        if self.output_expires_after:
+            details["output_lifetime"] = self.output_expires_after.seconds
+        return details
+
+
+def problem_object(problem: Problem) -> Json:
+    return {
+        "code": problem.code,
+        "message": problem.message,
+        "line": problem.line,
+        "param": problem.param,
+    }
 
 
 def file_object(file: File) -> Json:

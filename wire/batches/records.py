@@ -1,7 +1,7 @@
 """A batch, its entries and its files, in neither vendor's form. Times are Unix seconds."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, TypedDict
 
 from wire.request import Json
 
@@ -31,6 +31,17 @@ class Problem:
         return self.message if self.line is None else f"line {self.line}: {self.message}"
 
 
+class Details(TypedDict, total=False):
+    """What only OpenAI's batches have. It is stored as JSON, so its keys can never change."""
+
+    input_file_id: str
+    metadata: dict[str, str] | None
+    output_lifetime: int  # seconds
+    errors: list[Json]  # the problems of its file, as the API shows them
+    output_file_id: str | None
+    error_file_id: str | None
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     id: str
@@ -38,7 +49,7 @@ class Batch:
     model: str  # only a server of this model runs it
     created_at: float
     expires_at: float
-    details: Json = field(default_factory=dict)  # OpenAI's own fields
+    details: Details
     canceled_at: float | None = None
     ended_at: float | None = None
     total: int = 0

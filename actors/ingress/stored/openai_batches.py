@@ -1,7 +1,7 @@
 """OpenAI's Batches. The file is checked before the reply, so a batch is never `validating`."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 
 import trio
@@ -13,13 +13,12 @@ from actors.ingress.replies import current_request, json_response, read_body
 from actors.ingress.routes import Routes
 from actors.ingress.stored.staging import StagedBatch, stage_batch
 from wire.batches.entries import EntryFile, read_openai
-from wire.batches.openai import BATCH_PREFIX, MAX_LINES, BatchBody, batch_object
+from wire.batches.openai import BATCH_PREFIX, MAX_LINES, BatchBody, batch_object, problem_object
 from wire.batches.records import Problem
 from wire.body import validate
 from wire.errors import InvalidRequest
 from wire.listing import Page, openai_listing, read_cursor, read_limit
 from wire.openapi import Operation
-from wire.request import Json
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,17 +39,15 @@ class OpenAIBatchRoutes:
         if file.purpose != "batch":
             message = f"input_file_id: the file's purpose is {file.purpose}, and must be batch"
             raise InvalidRequest(message, param="input_file_id")
-        details: Json = {"input_file_id": file.id, "metadata": body.metadata}
-        if body.output_expires_after:
-            details["output_lifetime"] = body.output_expires_after.seconds
+        details = body.details()
         stage = partial(stage_batch, self.storage, BATCH_PREFIX, owner, body.endpoint, model)
         async with stage() as staged:
             if not (problems := await self._copy_requests(owner, body, staged)):
                 return json_response(batch_object(await staged.publish(details)))
             await store.write(lambda tables: tables.batches.discard(staged.id))
         await store.sweep()
-        async with stage() as empty:
-            details["errors"] = [asdict(problem) for problem in problems]
+        async with stage() as empty:  # a failed batch has its problems, and none of its requests
+            details["errors"] = [problem_object(problem) for problem in problems]
             return json_response(batch_object(await empty.publish(details)))
 
     async def _copy_requests(

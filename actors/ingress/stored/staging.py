@@ -7,9 +7,8 @@ import trio
 
 from actors.batches.storage import Storage
 from actors.ingress.stored.transfers import discarded_on_failure
-from wire.batches.records import Batch, Entry
+from wire.batches.records import Batch, Details, Entry
 from wire.listing import new_sortable_id
-from wire.request import Json
 
 # Each write waits for the disk, so requests are gathered; but other writers wait for each write.
 _WRITE_BYTES = 4 * 2**20
@@ -34,7 +33,7 @@ class StagedBatch:
         ):
             await self._write()
 
-    async def publish(self, details: Json) -> Batch:
+    async def publish(self, details: Details) -> Batch:
         if self._unwritten:
             await self._write()
         window = self._storage.limits.expiry

@@ -14,9 +14,9 @@ from actors.batches.runner import Runner
 from actors.job import Caller, Priority
 from actors.scheduler.policy import SUSPICIOUS_DEATHS
 from actors.store import batches
-from actors.store.batch_queue import Demand, share
 from actors.store.errors import StoreUnavailable
 from actors.store.policy import DAY
+from actors.store.shares import Demand, share
 from tests.support.harness import completion, eventually
 from tests.support.http import frames
 from tests.support.scripted import ScriptedWorker
@@ -203,7 +203,7 @@ async def test_a_background_stream_outlasts_a_lease_that_lapsed_in_an_outage(
         with monkeypatch.context() as outage:
             outage.setattr(store, "write", away)
             if first_back == "runner":
-                outage.setattr("actors.batches.background.RETRY_SECONDS", store.policy.lease * 2)
+                outage.setattr("actors.batches.response_work.RETRY_SECONDS", store.policy.lease * 2)
             else:
                 monkeypatch.setattr(runner, "_round", away)
             await trio.sleep(store.policy.lease + 1)
@@ -285,7 +285,7 @@ async def test_a_fault_in_one_piece_of_work_ends_neither_it_nor_the_server(
 ):
     async with storing(worker, path) as client:
         with monkeypatch.context() as fault:
-            fault.setattr("actors.batches.background._start", None)
+            fault.setattr("actors.batches.response_work._start", None)
             id = (await client.respond("Hi", background=True))["id"]
             await trio.sleep(59)
         assert (await client.ended(id))["status"] == "completed"
