@@ -6,6 +6,7 @@ an earlier one with its id, and `tidy` leaves one line for each.
 
 import fcntl
 import os
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from model.errors import StartupError
 from wire.compact_json import dumps
 from wire.payload import parse_reply
 from wire.request import Json
+
+FORMAT = 1  # of a line. Every later release reads it
 
 _STARTS = (b'{"id":"batch_req_', b'{"custom_id":')  # of the lines that we write
 
@@ -40,13 +43,12 @@ class Ledger:
         result = self.results.get(custom_id)
         return result is not None and result.failure is None and result.request == request
 
-    def add(self, line: Json, request: str) -> Recorded:
-        line = line | {"tercet": {"request": request}}
+    def add(self, line: Json, request: str) -> None:
+        line = line | {"tercet": {"format": FORMAT, "request": request}}
         result = _summarize(line, self._file.seek(0, os.SEEK_END))
         self._file.write(dumps(line) + b"\n")
         self._file.flush()
         self.results[line["custom_id"]] = result
-        return result
 
     def tidy(self, order: Iterable[str]) -> None:
         """Results of requests that have left the file come last. Add nothing after this."""
@@ -58,7 +60,7 @@ class Ledger:
                 draft.chmod(target.stat().st_mode)
                 for id in ids:
                     self._file.seek(self.results[id].offset)
-                    tidied.write(self._file.readline())
+                    tidied.write(self._file.readline().removeprefix(BOM_UTF8))  # an editor's
                 tidied.flush()
                 os.fsync(tidied.fileno())
             draft.replace(target)
@@ -71,6 +73,7 @@ class Ledger:
             line = parse_reply(data) or {}
             try:
                 if data.strip():
+                    self._refuse_newer(line["tercet"]["format"])
                     self.results[line["custom_id"]] = _summarize(line, offset)
             except (LookupError, TypeError, AttributeError):
                 is_ours = any(start.startswith(data[: len(start)]) for start in _STARTS)
@@ -84,6 +87,13 @@ class Ledger:
             offset += len(data)
         if not data.endswith(b"\n"):
             self._file.write(b"\n")
+
+    def _refuse_newer(self, format: int) -> None:
+        if format > FORMAT:
+            raise StartupError(
+                f"{self.path} is in format {format}, from a newer Tercet; this one reads up to "
+                f"format {FORMAT}. It was left alone. Upgrade Tercet, or name another --output."
+            )
 
 
 @contextmanager

@@ -91,6 +91,7 @@ def _json_of(reply: httpx.Response) -> Json:
     """A proxy may answer in the server's place, and in any form."""
     body = parse_reply(reply.content) or {}
     error = body.get("error")
-    if body if reply.status_code == 200 else isinstance(error, dict) and "message" in error:
+    is_refusal = isinstance(error, dict) and "message" in error
+    if is_refusal or (body and reply.status_code == 200):
         return body
     raise ApiError(f"The reply, of status {reply.status_code}, is not the API's: {reply.text:.200}")

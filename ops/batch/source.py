@@ -1,6 +1,7 @@
 """The file of requests. It is read once to check it, and again to run it, and never held whole."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,8 +31,13 @@ def read_entries(path: Path) -> Iterator[Entry]:
 
 
 def digest(entry: Entry) -> str:
-    """Tells whether a request has been edited since it got its result."""
-    return hashlib.sha256(entry.endpoint.encode() + entry.body).hexdigest()[:16]
+    """Tells whether a request has been edited since it got its result.
+
+    Results files keep it, so it can never change. Hence Python's spelling of the body and not a
+    library's, whose next version may write a number another way.
+    """
+    body = json.dumps(json.loads(entry.body), separators=(",", ":"))
+    return hashlib.sha256((entry.endpoint + body).encode()).hexdigest()[:16]
 
 
 def printable(text: str) -> str:

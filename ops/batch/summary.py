@@ -12,6 +12,8 @@ _FAILURES_SHOWN = 5
 
 @dataclass(frozen=True, slots=True)
 class Summary:
+    """Its fields are the keys of the summary file."""
+
     requests: int
     succeeded: int
     failed: int
