@@ -1,60 +1,106 @@
-"""The `tercet` command."""
+"""The `tercet` command, and the ways in which any of its commands ends.
 
-import inspect
+Whatever is slow to import is imported inside `cli`, where Ctrl-C is taken quietly.
+"""
+
+import errno
+import io
+import os
+import signal
 import sys
-from collections.abc import Callable
-from importlib.metadata import version
-from typing import Annotated, Any, Literal, get_origin
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from cyclopts import App, Parameter
+from model.errors import StartupError, first_cause
+from ops.visible import visible
 
-from model.errors import StartupError
-from ops.settings import Settings, load_settings
+if TYPE_CHECKING:
+    from cyclopts import App
+
+# A command is imported only once it is chosen, so its help is here: a summary, and then more.
+_COMMANDS = {
+    "serve": (
+        "ops.serve:serve",
+        "Serve a model, or stand in front of another engine.",
+        "Each option is also a TERCET_* variable, and a key of the --config file.",
+    ),
+    "launch": (
+        "ops.launch.command:launch",
+        "Start Claude Code or Codex.",
+        "It uses the running server, or one that is started for it.",
+    ),
+    "console": (
+        "ops.console.command:app",
+        "Watch and steer a running server.",
+        "With no command, on the full screen. Options follow a command's name.",
+    ),
+    "batch": (
+        "ops.batch.command:batch",
+        "Run a JSONL file of requests.",
+        "Run it again to do only what is missing, failed or edited.",
+    ),
+    "bench": (
+        "ops.bench.command:bench",
+        "Measure one server, or compare two.",
+        "It times any OpenAI-compatible server on agents' workloads.",
+    ),
+    "chat": (
+        "ops.chat.command:chat",
+        "Chat with the served model.",
+        "Input from a pipe or a file is one message, and ends the chat.",
+    ),
+}
 
 
-def serve(model: str | None = None, /, **flags: Any) -> None:
-    """Serve a model. Each option is also a TERCET_* variable, and a key of the --config file."""
-    from ops.startup import run_server
+def create_cli() -> "App":
+    from importlib.metadata import version
 
-    run_server(load_settings(**flags, **({} if model is None else {"model": model})))
+    from cyclopts import App
 
-
-def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command one flag for each setting. Values stay text: `Settings` checks them."""
-    parameters = []
-    for name, field in Settings.model_fields.items():
-        is_plain = field.annotation is bool or get_origin(field.annotation) is Literal
-        shown = isinstance(field.default, str | int | float)
-        details = Parameter(help=field.description, show_default=shown)
-        kind = (
-            inspect.Parameter.POSITIONAL_ONLY if name == "model" else inspect.Parameter.KEYWORD_ONLY
-        )
-        annotation = Annotated[field.annotation if is_plain else str | None, details]  # type: ignore[valid-type]
-        default = field.default if is_plain else str(field.default) if shown else None
-        parameters.append(inspect.Parameter(name, kind, default=default, annotation=annotation))
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
-
-
-def create_cli() -> App:
     app = App(
         name="tercet",
         help="An LLM inference server for coding agents and the OpenAI and Anthropic SDKs.",
         version=version("tercet"),
         help_format="plaintext",
     )
-    app.command(_with_settings(serve))
-    app.command("ops.launch.command:launch", name="launch", help="Start Claude Code or Codex.")
-    app.command("ops.console.command:app", name="console", help="Watch and steer a running server.")
-    app.command("ops.batch.command:batch", name="batch", help="Run a JSONL file of requests.")
-    app.command("ops.bench.command:bench", name="bench", help="Measure one server, or compare two.")
-    app.command("ops.chat.command:chat", name="chat", help="Chat with the served model.")
+    for name, (target, summary, more) in _COMMANDS.items():
+        app.command(target, name=name, help=f"{summary}\n\n{more}")
     return app
 
 
 def cli() -> None:
+    _prepare_streams()
     try:
-        create_cli()()
-    except StartupError as error:
-        sys.exit(f"tercet: {error}")
+        try:
+            create_cli()()
+        finally:
+            sys.stdout.flush()  # at exit, Python itself would report a failure
+    except BaseException as failure:
+        match first_cause(failure):
+            case StartupError() as error:
+                sys.exit(f"tercet: {visible(str(error))}")
+            case KeyboardInterrupt():
+                sys.exit(128 + signal.SIGINT)
+            # As under `| head`. Rich turns the error into an exit of its own.
+            case BrokenPipeError() | SystemExit(__context__=BrokenPipeError()):
+                _discard(sys.stdout.fileno(), sys.stderr.fileno())
+                sys.exit(128 + signal.SIGPIPE)
+            case OSError(errno=errno.ENOSPC | errno.EDQUOT, filename=None) as error:
+                _discard(sys.stdout.fileno())
+                sys.exit(f"tercet: Can't write the output: {error.strerror}.")
+        raise
+
+
+def _prepare_streams() -> None:
+    """A stream that was closed is empty, and a character that its encoding lacks is spelt out."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode, encoding="utf-8"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _discard(*descriptors: int) -> None:
+    """What is still buffered for them would fail again at exit."""
+    for descriptor in descriptors:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

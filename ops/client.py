@@ -4,6 +4,7 @@ All of it blocks, so call it before an event loop starts. A failure is a one-lin
 """
 
 import ipaddress
+import ssl
 import sys
 import time
 from collections.abc import Iterator
@@ -62,23 +63,26 @@ class Server:
     @property
     def httpx_options(self) -> dict[str, Any]:
         """No proxy for a local server; but httpx would then drop SSL_CERT_FILE as well."""
-        return {"trust_env": not self.is_local, "verify": httpx.create_ssl_context()}
+        return {"trust_env": not self.is_local, "verify": tls_context(self.url)}
 
     def get(self, path: str) -> httpx.Response:
         url = self.url + path
         try:
             return httpx.get(url, headers=self.headers, timeout=10, **self.httpx_options)
         except httpx.ConnectError as error:
-            if "SSL" in str(error):
-                advice = "check the URL's scheme, or name a private CA in SSL_CERT_FILE"
-                raise StartupError(f"TLS with {self.url} failed ({error}); {advice}.") from None
-            raise NoServer(
-                f"No server answers at {self.url} ({error}); "
-                "start one with `tercet serve`, or name another with --url."
-            ) from None
+            raise unreachable(self.url, error) from None
         except httpx.RequestError as error:
             reason = str(error) or type(error).__name__
             raise StartupError(f"The server at {self.url} gave no reply: {reason!r}.") from None
+        except (
+            ImportError,
+            ValueError,
+            httpx.InvalidURL,
+        ) as error:  # for a proxy that it can't use
+            raise StartupError(
+                f"The proxy variables don't allow a request to {self.url} "
+                f"({type(error).__name__}); name an http:// proxy, or put {self.host} in no_proxy."
+            ) from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,25 +150,56 @@ def locate(url: str | None, api_key: str | None) -> Server:
         host = _ANY_ADDRESS.get(host, host)
         url = f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}"
         api_key = api_key or settings.api_key or next(iter(settings.api_keys.values()), None)
-    api_key = (api_key or "").strip()
+    return server_at(url, api_key)
+
+
+def server_at(
+    url: str, api_key: str | None, options: tuple[str, str] = ("--url", "--api-key")
+) -> Server:
+    """`options` are those that gave the two, for an error to name."""
+    url_option, key_option = options
+    text, api_key = url.strip(), (api_key or "").strip()
     if not (api_key.isascii() and api_key.isprintable()):
-        raise StartupError("--api-key: a key goes in a header, so it must be printable ASCII.")
-    return Server(_root_of(url), api_key or None)
+        raise StartupError(f"{key_option}: a key goes in a header, so it must be printable ASCII.")
+    # People paste the SDKs' base URL, which ends in /v1, or leave the scheme out.
+    address = _parsed(text if "://" in text else f"http://{text}")
+    if address.userinfo if address else "@" in text:
+        raise StartupError(f"{url_option}: leave the name and password out, and pass {key_option}.")
+    if address is None:
+        raise StartupError(f"{url_option}: {url!r} is not an address like http://127.0.0.1:8000.")
+    return Server(str(address).rstrip("/").removesuffix("/v1"), api_key or None)
 
 
-def _root_of(url: str) -> str:
-    """People paste the SDKs' base URL, which ends in /v1, or leave the scheme out."""
-    text = url.strip()
+def unreachable(url: str, error: httpx.ConnectError) -> StartupError:
+    cause: BaseException = error
+    while not str(cause) and (inner := cause.__cause__ or cause.__context__):
+        cause = inner  # under trio, only the innermost has words
+    if "SSL" in str(cause):
+        advice = "check the URL's scheme, or name a private CA in SSL_CERT_FILE"
+        return StartupError(f"TLS with {url} failed ({cause}); {advice}.")
+    advice = "start one with `tercet serve`, or check the URL"
+    return NoServer(f"No server answers at {url} ({cause}); {advice}.")
+
+
+def tls_context(*urls: str) -> ssl.SSLContext:
+    """Loading the authorities is slow, so where no URL needs them, the context trusts nobody."""
+    if not any(url.startswith("https:") for url in urls):
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
-        parsed = httpx.URL(text if "://" in text else f"http://{text}")
-    except httpx.InvalidURL:
-        parsed = httpx.URL()
-    is_address = parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 2**16
-    if not is_address or parsed.query or parsed.fragment:
-        raise StartupError(f"--url: {url!r} is not an address like http://127.0.0.1:8000.")
-    if parsed.userinfo:
-        raise StartupError("--url: leave the name and password out, and pass --api-key.")
-    return str(parsed).rstrip("/").removesuffix("/v1")
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise StartupError(f"Can't read certificates from SSL_CERT_FILE: {error}.") from None
+
+
+def _parsed(url: str) -> httpx.URL | None:
+    try:
+        parsed = httpx.URL(url)
+        parsed.raw_host.decode().encode("idna")  # as the resolver will; it refuses an empty label
+        has_host = bool(parsed.host) and 0 <= (parsed.port or 0) < 2**16
+    except (httpx.InvalidURL, ValueError):
+        return None
+    is_root = not (parsed.query or parsed.fragment)
+    return parsed if parsed.scheme in ("http", "https") and has_host and is_root else None
 
 
 def _wait_until_ready(server: Server) -> None:

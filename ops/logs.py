@@ -5,16 +5,15 @@ An exception's message may quote a prompt or a key, so only the debug level show
 
 import json
 import logging
-import re
 import traceback
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from ops.visible import visible_line
+
 LogFormat = Literal["plain", "json"]
 LogLevel = Literal["debug", "info", "warning", "error"]
-
-_CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class _Formatter(logging.Formatter):
@@ -39,7 +38,7 @@ class PlainFormatter(_Formatter):
         lines = [f"{self.formatTime(record, '%F %T')} {record.levelname} {record.getMessage()}"]
         if record.exc_info:
             lines += ["  " + line for line in self.formatException(record.exc_info).split("\n")]
-        return "\n".join(_CONTROLS.sub(lambda c: ascii(c[0])[1:-1], line) for line in lines)
+        return "\n".join(map(visible_line, lines))
 
 
 class JsonFormatter(_Formatter):

@@ -83,8 +83,9 @@ class Metrics(Collector):
                 self._accepted += speculation.accepted
             case Failed(error=error):
                 self._statuses[str(error.status)] += 1
-                if cause := _ABORT_CAUSES.get(type(error)):
-                    self._aborts[cause] += 1
+                self._aborts.update(
+                    cause for kind, cause in _ABORT_CAUSES.items() if isinstance(error, kind)
+                )
 
     def collect(self) -> Iterator[Metric]:
         pipeline = self._routes.pipeline

@@ -3,21 +3,24 @@
 import base64
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import trio
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
+from prompt_toolkit.utils import is_dumb_terminal
 from rich.console import Console
 from rich.text import Text
 
 from model.errors import StartupError
 from ops.chat.link import fetch
-from ops.chat.markdown import visible
 from ops.chat.reply import Reply
 from ops.chat.screen import live_view, plain_view
 from ops.client import ApiKey, Server, Url, find_server, served_model
+from ops.visible import visible
 from wire.documents import Unreadable, document_text
 from wire.request import Json
 
@@ -25,21 +28,16 @@ _KEYS = "Ctrl-C stops a reply · Alt-Enter adds a line · /clear forgets · Ctrl
 
 
 def chat(*, url: Url = None, api_key: ApiKey = None, system: str | None = None) -> None:
-    """Chat with the served model. Input from a pipe or a file is one message, and ends the chat.
+    """Chat with the served model.
 
     Args:
         system: A system prompt.
     """
-    server = find_server(url, api_key)
-    conversation = Conversation(server, system)
-    try:
-        if sys.stdin.isatty():
-            _chat_by_turns(conversation)
-        else:
-            _answer_once(conversation)
-    except* BrokenPipeError:  # as under `| head`
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGPIPE)
+    conversation = Conversation(find_server(url, api_key), system)
+    if sys.stdin.isatty():
+        _chat_by_turns(conversation)
+    else:
+        _answer_once(conversation)
 
 
 class Conversation:
@@ -71,15 +69,13 @@ class Conversation:
 
 
 def _chat_by_turns(conversation: Conversation) -> None:
-    keys = KeyBindings()
-    keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
-    editor = PromptSession[str](key_bindings=keys, output=create_output(sys.stderr))
+    read_message = _line_editor()
     _remark(f"{conversation.model.name} · {conversation.model.context_length:,} tokens", "bold")
     _remark(_KEYS + "\n")
     while True:
         with suppress(KeyboardInterrupt):  # at the prompt, it drops what has been typed
             try:
-                text = editor.prompt([("bold ansicyan", "> ")], prompt_continuation="  ")
+                text = read_message()
             except EOFError:
                 return
             if text.strip() == "/exit":
@@ -89,8 +85,31 @@ def _chat_by_turns(conversation: Conversation) -> None:
                 _remark("A new conversation.\n")
             elif text.strip():
                 _remark("")
-                reply = conversation.ask(text)
-                _remark(f"{reply.error or reply.figures()}\n", "red" if reply.error else "dim")
+                _remark_on(conversation.ask(text))
+
+
+def _line_editor() -> Callable[[], str]:
+    """It writes to standard error, so that replies can be sent to a file."""
+    if is_dumb_terminal():  # prompt_toolkit spares one its escapes only on standard output
+        return _read_plain_line
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
+    editor = PromptSession[str](key_bindings=keys, output=create_output(sys.stderr))
+    return partial(editor.prompt, [("bold ansicyan", "> ")], prompt_continuation="  ")
+
+
+def _read_plain_line() -> str:
+    print("> ", end="", file=sys.stderr, flush=True)
+    return input()
+
+
+def _remark_on(reply: Reply) -> None:
+    if reply.error is None:
+        _remark(f"{reply.figures()}\n")
+    elif reply.overflowed:
+        _remark(f"{reply.error}\n/clear starts a new conversation.\n", "red")
+    else:
+        _remark(f"{reply.error}\n", "red")
 
 
 def _answer_once(conversation: Conversation) -> None:
@@ -102,7 +121,7 @@ def _answer_once(conversation: Conversation) -> None:
         raise StartupError("Standard input is empty; pipe a message in, or run in a terminal.")
     reply = conversation.ask(text.replace("\r\n", "\n").rstrip("\n"))
     if reply.error is not None:
-        raise StartupError(visible(reply.error))
+        raise StartupError(reply.error)
     _remark(reply.figures())
     if reply.stopped:
         sys.exit(128 + signal.SIGINT)

@@ -12,14 +12,14 @@ from wsproto.utilities import LocalProtocolError
 
 from ops.chat.reply import Reply
 from ops.client import Server
-from wire.compact_json import dumps_text
+from wire.compact_json import dumps
+from wire.limits import MAX_BODY_BYTES, mebibytes
 from wire.request import Json
 
 _ID = "chat"
 _CONNECT_SECONDS = 10.0
 _STOP_SECONDS = 1.0  # for the server to confirm a cancellation
 _FRAME_SECONDS = 1 / 15
-_MAX_MESSAGE_BYTES = 2**26
 
 
 async def fetch(server: Server, body: Json, reply: Reply, show: Callable[[], None]) -> None:
@@ -34,6 +34,12 @@ async def fetch(server: Server, body: Json, reply: Reply, show: Callable[[], Non
 
 
 async def converse(server: Server, body: Json, reply: Reply, stop: trio.Event) -> None:
+    request = dumps({"type": "request", "id": _ID, "path": "/v1/chat/completions", "body": body})
+    if len(request) > MAX_BODY_BYTES:  # the server would only close the socket
+        reply.error = (
+            f"The conversation is over {mebibytes(MAX_BODY_BYTES)}, the most for a request."
+        )
+        return
     url = httpx.URL(server.url + "/v1/ws")
     is_secure = url.scheme == "https"
     headers = server.headers | {"x-tercet-priority": "interactive"}
@@ -44,11 +50,11 @@ async def converse(server: Server, body: Json, reply: Reply, stop: trio.Event) -
             url.raw_path.decode(),
             use_ssl=is_secure,
             extra_headers=[(name.encode(), value.encode()) for name, value in headers.items()],
-            max_message_size=_MAX_MESSAGE_BYTES,
+            max_message_size=MAX_BODY_BYTES,
             connect_timeout=_CONNECT_SECONDS,
             disconnect_timeout=_STOP_SECONDS,
         ) as socket:
-            await _ask(socket, body, reply, stop)
+            await _ask(socket, request, reply, stop)
     except* ConnectionRejected as rejected:
         reply.error = _refusal(server, rejected.exceptions[0])
     # The last is trio-websocket's answer to a ping that crosses its own close frame.
@@ -57,13 +63,12 @@ async def converse(server: Server, body: Json, reply: Reply, stop: trio.Event) -
             reply.error = f"The connection to {server.url} failed; is the server still running?"
 
 
-async def _ask(socket: WebSocketConnection, body: Json, reply: Reply, stop: trio.Event) -> None:
+async def _ask(socket: WebSocketConnection, request: bytes, reply: Reply, stop: trio.Event) -> None:
     async def cancel_when_asked() -> None:
         await stop.wait()
-        await socket.send_message(dumps_text({"type": "cancel", "id": _ID}))
+        await socket.send_message(dumps({"type": "cancel", "id": _ID}))
 
-    request = {"type": "request", "id": _ID, "path": "/v1/chat/completions", "body": body}
-    await socket.send_message(dumps_text(request))
+    await socket.send_message(request)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(cancel_when_asked)
         while not reply.ended:

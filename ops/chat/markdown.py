@@ -1,6 +1,5 @@
 """A model's text as Markdown for a terminal: nothing in it is dropped, and nothing is an escape."""
 
-import re
 from collections.abc import Iterator
 
 from markdown_it import MarkdownIt
@@ -9,6 +8,8 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.markdown import Markdown, TableElement
 from rich.table import Table
 
+from ops.visible import visible
+
 # Rich would drop HTML, and with it the T of `List<T>`. A link's definition would vanish too,
 # and so would a paragraph's line breaks and indentation, where a small model forgets its fence.
 _PARSER = (
@@ -16,7 +17,6 @@ _PARSER = (
     .enable(["strikethrough", "table"])
     .disable(["reference", "newline"])
 )
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class _FoldedTable(TableElement):
@@ -33,9 +33,9 @@ class _Block(Markdown):
     elements = Markdown.elements | {"table_open": _FoldedTable}
 
 
-def visible(text: str) -> str:
-    """Spell out each character that a terminal would obey, or that has no UTF-8."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r", ""))
+def showable(text: str) -> str:
+    """A carriage return is dropped, not spelt out, since models write it before a newline."""
+    return visible(text.replace("\r", ""))
 
 
 def blocks(text: str) -> Iterator[Markdown]:
@@ -52,7 +52,7 @@ def blocks(text: str) -> Iterator[Markdown]:
 
 
 def _make_visible(inline: Token) -> None:
-    inline.content = visible(inline.content)  # an entity can spell a control character
+    inline.content = showable(inline.content)  # an entity can spell a control character
     for child in inline.children or ():
         _make_visible(child)
 

@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 
 from wire.request import Json
 
-_ADVICE = {"context_length_exceeded": ". /clear starts a new conversation."}
-
 
 @dataclass(slots=True)
 class Reply:
@@ -14,6 +12,7 @@ class Reply:
     ended: bool = False
     stopped: bool = False  # by the user
     error: str | None = None
+    overflowed: bool = False  # that error is a full context
     _finish_reason: str | None = None
     _totals: Json = field(default_factory=dict)
 
@@ -22,8 +21,8 @@ class Reply:
         if message["type"] == "event":
             self._take_chunk(message["data"])
         elif message["type"] == "error" and not self.stopped:
-            error = message["error"]
-            self.error = error["message"] + _ADVICE.get(error["code"], "")
+            self.error = message["error"]["message"]
+            self.overflowed = message["error"]["code"] == "context_length_exceeded"
 
     def _take_chunk(self, chunk: Json) -> None:
         for choice in chunk.get("choices", ()):

@@ -14,7 +14,7 @@ from rich.live import Live
 from rich.segment import Segment, SegmentLines
 from rich.text import Text
 
-from ops.chat.markdown import blocks, settled_length, visible
+from ops.chat.markdown import blocks, settled_length, showable
 from ops.chat.reply import Reply
 
 Line = list[Segment]
@@ -29,8 +29,8 @@ class Page:
         self._thought = self._said = 0  # characters that have settled
 
     def advance(self, *, last: bool = False) -> tuple[list[Line], list[Line]]:
-        thought = visible(self._reply.reasoning).strip()[self._thought :]
-        said = visible(self._reply.text)[self._said :]
+        thought = showable(self._reply.reasoning).strip()[self._thought :]
+        said = showable(self._reply.text)[self._said :]
         thought_end = len(thought) if last or said.strip() else thought.rfind("\n") + 1
         said_end = len(said) if last else settled_length(said)
         settled = self._dimmed(thought[:thought_end])
@@ -90,7 +90,7 @@ def plain_view(reply: Reply) -> Iterator[Callable[[], None]]:
 
     def show() -> None:
         nonlocal written
-        print(visible(reply.text[written:]), end="", flush=True)
+        print(showable(reply.text[written:]), end="", flush=True)
         written = len(reply.text)
 
     yield show

@@ -49,5 +49,6 @@ def notes(model: Model) -> list[str]:
 
 
 def _as_toml(value: str | int | bool) -> str:
-    """As JSON spells it, but for surrogate pairs, which TOML lacks, and DEL, which it escapes."""
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    """As JSON spells it, but for its escapes past ASCII: TOML has no surrogate pairs."""
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)

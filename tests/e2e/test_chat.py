@@ -87,6 +87,16 @@ def test_the_chat_outlives_its_server():
             assert terminal.process.wait(30) == 0
 
 
+def test_a_dumb_terminal_gets_no_escapes(server):
+    with in_terminal("env", "TERM=dumb", *CHAT, server.url, "--api-key=secret") as terminal:
+        terminal.enter("Hello\r")
+        terminal.wait_for("tokens cached")
+        terminal.enter(CTRL_D)
+        assert terminal.process.wait(30) == 0
+        assert "Hi!" in terminal.lines
+        assert b"\x1b" not in terminal.received
+
+
 def test_a_file_is_one_message_however_it_was_saved(server):
     for encoding in ("utf-8", "utf-16"):
         done = piped(server, "Café,\r\nplease.\r\n".encode(encoding))
@@ -103,6 +113,7 @@ def test_input_that_cannot_be_answered_gets_one_line(server, data, complaint):
     done = piped(server, data)
     assert (done.returncode, done.stdout, done.stderr.count(b"\n")) == (1, b"", 1)
     assert complaint in done.stderr
+    assert b"/clear" not in done.stderr
 
 
 def test_with_no_server_it_says_so_in_one_line():

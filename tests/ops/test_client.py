@@ -99,7 +99,11 @@ def test_a_url_is_taken_as_people_write_it(given, root):
 
 
 @pytest.mark.parametrize(
-    "url", ["ftp://box", "http://", "box:port", "box:99999", "box/?a=1", "http://ann:word@box"]
+    "url",
+    [
+        *("ftp://box", "http://", "box:port", "box:99999", "box:-1", "box/?a=1", "a..b", "xn--"),
+        *("http://ann:word@box", "http://ann:word@box:port"),
+    ],
 )
 def test_a_bad_url_is_refused(url):
     with pytest.raises(StartupError, match="--url") as refusal:
@@ -154,6 +158,22 @@ def test_a_private_authority_is_trusted_once_it_is_named(tmp_path, monkeypatch):
         authority.cert_pem.write_to_path(tmp_path / "ca.pem")
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
         assert Server(url).get("/health").text == "ok"
+
+
+def test_a_missing_authority_matters_only_to_https(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing.pem"))
+    assert Server(server.url).get("/health").status_code == 200
+    with pytest.raises(StartupError, match="Can't read certificates from SSL_CERT_FILE"):
+        Server(server.url.replace("http", "https")).get("/health")
+
+
+def test_a_proxy_of_an_unknown_kind_is_named(server, closed_port, monkeypatch):
+    monkeypatch.setattr(Server, "is_local", False)
+    monkeypatch.setenv("all_proxy", f"socks://ann:word@127.0.0.1:{closed_port}")
+    monkeypatch.setenv("no_proxy", "")
+    with pytest.raises(StartupError, match="proxy variables") as refusal:
+        Server(server.url).get("/health")
+    assert "word" not in str(refusal.value)
 
 
 def test_a_loading_server_is_waited_for(capsys):

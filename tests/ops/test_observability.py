@@ -88,7 +88,7 @@ def test_no_text_can_forge_a_record_or_drive_the_terminal(formatter, caplog):
     try:
         raise ValueError("x\n2030-01-01 INFO forged\x1b[2J")
     except ValueError:
-        message = "a\nb\x1b[31m\x9b\u2028"
+        message = "a\nb\x1b[31m\x9b\u2028\u202e\ud800\x7f"
         record = logging.LogRecord("tercet", logging.ERROR, "", 0, message, (), sys.exc_info())
     first, *rest = formatter.format(record).split("\n")
     assert all(line.isprintable() for line in (first, *rest))

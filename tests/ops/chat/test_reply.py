@@ -1,3 +1,4 @@
+from ops.chat import link
 from ops.chat.reply import Reply
 
 
@@ -47,6 +48,14 @@ def test_one_token_has_no_speed_and_a_cut_is_named():
     assert figures.endswith("cut at the length limit")
 
 
-def test_a_full_context_says_how_to_go_on():
+def test_a_full_context_is_told_from_other_errors():
     error = {"message": "prompt is too long", "code": "context_length_exceeded"}
-    assert "/clear" in reply_of({"type": "error", "error": error}).error
+    assert reply_of({"type": "error", "error": error}).overflowed
+    assert not reply_of({"type": "error", "error": error | {"code": None}}).overflowed
+
+
+async def test_a_conversation_over_the_limit_is_refused_before_it_is_sent(monkeypatch):
+    monkeypatch.setattr(link, "MAX_BODY_BYTES", 2**20)
+    reply = Reply()
+    await link.converse(None, {"messages": "x" * 2**20}, reply, None)
+    assert "over 1 MiB" in reply.error
