@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar, get_args
 
 import msgspec
 
-from ops.console.protocol import Answer, Command, ConsoleError, Hello, encode
+from ops.console.protocol import MAX_QUESTION_BYTES, Answer, Command, ConsoleError, Hello, encode
 from ops.console.render.text import harmless
 from ops.console.sockets import is_trusted, sockets_in, usual_folders
 from ops.console.views import About
@@ -24,7 +24,9 @@ class Detached(ConsoleError):
 
 
 class Client:
-    def __init__(self, path: Path, reader: asyncio.StreamReader, writer: asyncio.StreamWriter):
+    def __init__(
+        self, path: Path, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         self.path = path
         self._reader, self._writer = reader, writer
         self._turn = asyncio.Lock()
@@ -44,8 +46,10 @@ class Client:
         return harmless(await self.ask_verbatim(command))
 
     async def ask_verbatim(self, command: Command[T]) -> T:
+        if len(question := encode(command)) > MAX_QUESTION_BYTES:
+            raise ConsoleError(f"The server takes at most {MAX_QUESTION_BYTES:,} bytes at once.")
         async with self._turn:
-            self._writer.write(encode(command) + b"\n")
+            self._writer.write(question + b"\n")
             self._unanswered += 1
             while self._unanswered:  # a question that was cancelled still gets its line
                 line = await self._read_line()
@@ -106,8 +110,7 @@ async def choose_server(wanted: str | None, folder: Path | None) -> Path:
         return path
     servers = await find_servers(folder)
     if not servers:
-        where = f"has a socket in {folder}" if folder else "of this user is running"
-        raise Detached(f"No server {where}; start one with `tercet serve`.")
+        raise no_server(folder)
     matching = [path for path, about in servers.items() if wanted in (None, *_numbers(about))]
     if len(matching) == 1:
         return matching[0]
@@ -118,6 +121,11 @@ async def choose_server(wanted: str | None, folder: Path | None) -> Path:
     if not matching:
         raise ConsoleError(f"No server has the port or pid {wanted}. Running: {listed}.")
     raise ConsoleError(f"Choose a server with --server PORT, PID or SOCKET. Running: {listed}.")
+
+
+def no_server(folder: Path | None) -> Detached:
+    where = f"has a socket in {folder}" if folder else "of this user is running"
+    return Detached(f"No server {where}; start one with `tercet serve`.")
 
 
 def _numbers(about: About) -> tuple[str, str]:

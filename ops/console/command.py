@@ -1,7 +1,9 @@
 """`tercet console`, and each of its views and actions as a command of its own."""
 
 import asyncio
+import json
 import math
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -15,19 +17,23 @@ from rich.rule import Rule
 from rich.text import Text
 
 from ops.console import protocol as ask
-from ops.console.client import Client, find_servers
-from ops.console.oneshot import Options, Target, run
-from ops.console.protocol import ChannelName, Command, ConsoleError, Level
+from ops.console.client import Client, find_servers, no_server
+from ops.console.oneshot import Options, Target
+from ops.console.protocol import ChannelName, Command, ConsoleError
 from ops.console.render import insides, request
 from ops.console.render.pipeline import headline, overview
 from ops.console.render.requests import table
 from ops.console.render.text import FAINT, lines
 from ops.console.replay import file_stem, replay_script, save_script
 from ops.console.views import Overview, Record, Said, Tapped
+from ops.logs import LogLevel
 
 T = TypeVar("T")
+Id = Annotated[str, Parameter(help="A request's id or a call's, a unique part of one, or last.")]
 Count = Annotated[int, Parameter(validator=validators.Number(gt=0, lte=10**6))]
-Seconds = Annotated[float | None, Parameter(validator=validators.Number(gt=0))]
+Seconds = Annotated[
+    float | None, Parameter(validator=validators.Number(gt=0), help="End after this long.")
+]
 File = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 Switch = Annotated[bool, Parameter(negative=())]
 Part = Literal["timeline", "cache", "prompt", "output", "calls", "upstream"]
@@ -44,10 +50,12 @@ action = app.command(group=Group("Actions", sort_key=1))
 
 @app.default
 def interface(*, target: Target = _DEFAULTS) -> None:
-    path = run(target.choose())
-    if not all(stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
+    path = asyncio.run(target.choose())
+    is_dumb = os.environ.get("TERM", "").lower() in ("dumb", "unknown")
+    if is_dumb or not all(stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
         raise ConsoleError(
-            "The console needs a terminal; for scripts, see `tercet console --help`."
+            "The console needs a terminal that can draw; "
+            "`tercet console --help` lists each of its views as a command."
         )
     from ops.console.tui.app import ConsoleApp
 
@@ -59,9 +67,12 @@ def interface(*, target: Target = _DEFAULTS) -> None:
 @view
 def servers(*, options: Options = _DEFAULTS) -> None:
     """This user's running servers."""
-    found = list(run(find_servers(options.folder)).values())
+    if options.server:
+        found = [options.attach(lambda client: client.ask(ask.Hello()))]
+    else:
+        found = list(asyncio.run(find_servers(options.folder)).values())
     if not (found or options.json):
-        raise ConsoleError("No server of this user is running; start one with `tercet serve`.")
+        raise no_server(options.folder)
     options.show(
         found,
         lambda found, _: "\n".join(
@@ -87,13 +98,18 @@ def pipeline(*, options: Options = _DEFAULTS) -> None:
 
 @view
 def requests(query: str = "", /, *, limit: Count = 50, options: Options = _DEFAULTS) -> None:
-    """Live and finished requests. QUERY is part of an id, a stage or the last message."""
+    """Live requests, then finished ones.
+
+    Args:
+        query: Part of an id, a route, a stage, a key's name or the start of the last message.
+        limit: The most to list.
+    """
     _ask(ask.ListRequests(query, limit), options, table)
 
 
 @view
-def show(id: str = "last", part: Part | None = None, /, *, options: Options = _DEFAULTS) -> None:
-    """One request, by its id or a call's, or by part of either."""
+def show(id: Id = "last", part: Part | None = None, /, *, options: Options = _DEFAULTS) -> None:
+    """One request, or one part of it."""
 
     async def inspect(client: Client) -> None:
         gateway = (await client.ask(ask.Hello())).gateway
@@ -104,7 +120,7 @@ def show(id: str = "last", part: Part | None = None, /, *, options: Options = _D
 
 
 @view
-def why(id: str = "last", /, *, options: Options = _DEFAULTS) -> None:
+def why(id: Id = "last", /, *, options: Options = _DEFAULTS) -> None:
     """Why the cache missed: where a prompt left the closest cached one."""
     if not options.json:
         return show(id, "cache", options=options)
@@ -114,7 +130,11 @@ def why(id: str = "last", /, *, options: Options = _DEFAULTS) -> None:
 
 @view
 def tasks(*, stacks: Switch = False, options: Options = _DEFAULTS) -> None:
-    """The tree of nurseries and tasks."""
+    """The tree of nurseries and tasks.
+
+    Args:
+        stacks: Show each task's stack too.
+    """
     _ask(ask.ListTasks(), options, lambda root, _: insides.task_tree(root, stacks=stacks))
 
 
@@ -152,8 +172,12 @@ def profile(steps: Count = 20, /, *, options: Options = _DEFAULTS) -> None:
 
 
 @view
-def export(id: str = "last", file: File = None, /, *, options: Options = _DEFAULTS) -> None:
-    """Write a request as a shell script that replays it. FILE is ID.sh, or - for stdout."""
+def export(id: Id = "last", file: File = None, /, *, options: Options = _DEFAULTS) -> None:
+    """Write a request as a shell script that replays it.
+
+    Args:
+        file: A file that does not exist yet, or - for standard output. By default, ID.sh.
+    """
 
     async def fetch(client: Client) -> tuple[str, str]:
         address = (await client.ask(ask.Hello())).address
@@ -171,11 +195,12 @@ def export(id: str = "last", file: File = None, /, *, options: Options = _DEFAUL
 
 
 @action
-def cancel(id: str, /, *, options: Options = _DEFAULTS) -> None:
+def cancel(id: Id, /, *, options: Options = _DEFAULTS) -> None:
     """Cancel a request, and show the abort go through the actors."""
 
     async def cancel_and_follow(client: Client) -> Record:
-        inspect = ask.Inspect((await client.ask_verbatim(ask.Inspect(id, True))).request.id, True)
+        found = await client.ask_verbatim(ask.Inspect(id, brief=True))
+        inspect = ask.Inspect(found.request.id, brief=True)  # `last` may soon be another
         await client.ask(ask.Cancel(inspect.id))
         deadline = time.monotonic() + _CASCADE_SECONDS
         while True:
@@ -187,7 +212,7 @@ def cancel(id: str, /, *, options: Options = _DEFAULTS) -> None:
                 return record
 
     record = options.attach(cancel_and_follow)
-    options.show(record, lambda record, width: _request(record, "timeline", width, False))
+    options.show(record, lambda record, width: _request(record, "timeline", width))
 
 
 @action
@@ -230,7 +255,7 @@ def restart(*, options: Options = _DEFAULTS) -> None:
 
 
 @action
-def log_level(level: Level, /, *, options: Options = _DEFAULTS) -> None:
+def log_level(level: LogLevel, /, *, options: Options = _DEFAULTS) -> None:
     """Set the server's log level."""
     _say(ask.SetLogLevel(level), options)
 
@@ -238,8 +263,16 @@ def log_level(level: Level, /, *, options: Options = _DEFAULTS) -> None:
 @action
 def python(source: str | None = None, /, *, options: Options = _DEFAULTS) -> None:
     """Run SOURCE, or stdin, in the loop of a server started with --console-python."""
-    if _say(ask.Evaluate(sys.stdin.read() if source is None else source), options).failed:
+    if _say(ask.Evaluate(_read_source() if source is None else source), options).failed:
         sys.exit(1)
+
+
+def _read_source() -> str:
+    data = sys.stdin.buffer.read()
+    try:
+        return data.decode(json.detect_encoding(data))  # it knows each BOM, and UTF-16 without one
+    except UnicodeDecodeError as error:
+        raise ConsoleError(f"Standard input is not text: {error}.") from None
 
 
 def _ask(command: Command[T], options: Options, draw: Callable[[T, int], RenderableType]) -> T:
@@ -252,7 +285,9 @@ def _say(command: Command[Said], options: Options) -> Said:
     return _ask(command, options, lambda said, _: said.text)
 
 
-def _request(record: Record, part: Part | None, width: int, gateway: bool) -> RenderableType:
+def _request(
+    record: Record, part: Part | None, width: int, gateway: bool = False
+) -> RenderableType:
     head = Stack(request.title(record.request), request.summary(record), Text())
     parts: dict[Part, RenderableType] = {
         "timeline": Stack(head, request.timeline(record.request, width)),

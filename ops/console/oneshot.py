@@ -3,11 +3,10 @@
 import asyncio
 import json
 import os
-import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from cyclopts import Parameter
@@ -15,6 +14,7 @@ from rich.console import Console, RenderableType
 
 from ops.console.client import Client, choose_server, connected
 from ops.console.render.text import harmless
+from ops.settings import load_settings
 
 T = TypeVar("T")
 
@@ -26,13 +26,12 @@ _PIPED_WIDTH = 120
 class Target:
     server: str | None = None
     """The server's port, pid or socket, if more than one is running."""
-    console_dir: Annotated[Path | None, Parameter(env_var="TERCET_CONSOLE_DIR")] = None
-    """The server's --console-dir, if it has one."""
+    console_dir: Path | None = None
+    """The server's --console-dir. By default, as TERCET_CONSOLE_DIR or TERCET_CONFIG has it."""
 
     @property
     def folder(self) -> Path | None:
-        is_named = self.console_dir not in (None, Path())  # an empty variable reads as "."
-        return self.console_dir.expanduser() if self.console_dir and is_named else None
+        return self.console_dir.expanduser() if self.console_dir else load_settings().console_dir
 
     async def choose(self) -> Path:
         return await choose_server(self.server, self.folder)
@@ -48,7 +47,7 @@ class Options(Target):
         """`value` is as the server sent it. `draw` gets it made harmless, and a width."""
         if self.json:
             # In ASCII, since some terminals obey the controls that JSON lets through.
-            print(json.dumps(msgspec.to_builtins(value)).replace("\x7f", "\\u007f"), flush=True)
+            print(json.dumps(msgspec.to_builtins(value)), flush=True)
             return
         console = Console(markup=False, emoji=False, highlight=False)
         if not console.is_terminal and "COLUMNS" not in os.environ:
@@ -64,14 +63,4 @@ class Options(Target):
             async with connected(await self.choose()) as client:
                 return await use(client)
 
-        return run(attached())
-
-
-def run(main: Coroutine[Any, Any, T]) -> T:
-    try:
-        return asyncio.run(main)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:  # as under `head`; Python would complain of it again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+        return asyncio.run(attached())

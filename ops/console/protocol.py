@@ -12,15 +12,16 @@ from msgspec import Meta, Struct
 
 from model.errors import StartupError
 from ops.console.views import About, Overview, Record, Row, Said, Tapped, Task
+from ops.logs import LogLevel
 
 T = TypeVar("T")
 
 ChannelName = Literal["tokenizer", "scheduler", "worker", "detokenizer"]
-Level = Literal["debug", "info", "warning", "error"]
 Count = Annotated[int, Meta(gt=0, le=10**6)]
 
 # A pause lapses when its console has asked nothing for this long.
 LEASE_SECONDS = 10.0
+MAX_QUESTION_BYTES = 2**20
 
 
 class ConsoleError(StartupError):
@@ -92,7 +93,7 @@ class Restart(Command[Said], frozen=True):
 
 
 class SetLogLevel(Command[Said], frozen=True):
-    level: Level
+    level: LogLevel
 
 
 class Evaluate(Command[Said], frozen=True):

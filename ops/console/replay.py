@@ -10,6 +10,7 @@ from ops.console.protocol import ConsoleError
 from ops.console.views import Record
 
 _TAKE_A_SEED = ("/v1/chat/completions", "/v1/completions")
+# The key goes to curl through a descriptor, as a command line is open to every user of the machine.
 _SCRIPT = """\
 #!/bin/sh
 # Replays {id}. Usage: sh THIS_FILE [URL]. A key is taken from TERCET_API_KEY.
@@ -17,8 +18,9 @@ url=${{1:-${{TERCET_URL:-{address}}}}}
 url=${{url%/}}
 exec curl --silent --show-error --no-buffer --fail-with-body --globoff "${{url%/v1}}"{path} \\
   --header 'content-type: application/json' \\
-  ${{TERCET_API_KEY:+--header "authorization: Bearer $TERCET_API_KEY"}} \\
-  --data-binary @- <<'END_OF_BODY'
+  --header @/dev/fd/3 --data-binary @- 3<<END_OF_KEY <<'END_OF_BODY'
+${{TERCET_API_KEY:+authorization: Bearer $TERCET_API_KEY}}
+END_OF_KEY
 {body}
 END_OF_BODY
 """
@@ -37,7 +39,7 @@ def replay_script(record: Record, address: str | None) -> str:
         address=shlex.quote(address or "http://127.0.0.1:8000"),
         path=shlex.quote(request.path),
         # In ASCII with every control escaped, so no line of it can end the here-document.
-        body=json.dumps(body, indent=2).replace("\x7f", "\\u007f"),
+        body=json.dumps(body, indent=2),
     )
 
 

@@ -1,11 +1,12 @@
 """Words, figures and colours that all views share; and text that can't drive a terminal."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 from rich.text import Text
+
+from ops.visible import visible
 
 T = TypeVar("T")
 
@@ -14,17 +15,13 @@ GREEN, BLUE, VIOLET, AMBER, RED = "#3fb97f", "#4d9fec", "#b083f0", "#d9a23b", "#
 GREY, FAINT = "#858d9c", "#4b5261"
 
 _LEVELS = "▁▂▃▄▅▆▇"  # a full block would run into the line above
-# Controls but for newline and tab, and the marks that reorder or break a line.
-_HARMFUL = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]",
-)
 
 
 def harmless(value: T) -> T:
-    """The same, with each such character in each string, at any depth, spelt as an escape."""
+    """The same, with each string in it, at any depth, made `visible`."""
     cleaned: Any = value
     if isinstance(value, str):
-        cleaned = _HARMFUL.sub(lambda found: ascii(found[0])[1:-1], value)
+        cleaned = visible(value)
     elif isinstance(value, msgspec.Struct):
         cleaned = type(value)(**{f: harmless(getattr(value, f)) for f in value.__struct_fields__})
     elif isinstance(value, list | tuple):

@@ -9,7 +9,14 @@ import msgspec
 import trio
 
 from actors.pipeline import Pipeline
-from ops.console.protocol import LEASE_SECONDS, Answer, AnyCommand, ConsoleError, encode
+from ops.console.protocol import (
+    LEASE_SECONDS,
+    MAX_QUESTION_BYTES,
+    Answer,
+    AnyCommand,
+    ConsoleError,
+    encode,
+)
 from ops.console.server.session import Session
 from ops.console.server.subject import Subject
 from ops.console.sockets import default_folder, is_own_user, listening
@@ -18,7 +25,6 @@ from wire.errors import ApiError
 
 logger = logging.getLogger("tercet.console")
 
-_MAX_LINE_BYTES = 2**20
 _MAX_LINES_WAITING = 16
 _GONE = (trio.BrokenResourceError, trio.ClosedResourceError)
 
@@ -90,7 +96,7 @@ async def _read_lines(
     stream: trio.abc.Stream, lines: trio.MemorySendChannel[bytes], session: Session
 ) -> None:
     unfinished = b""
-    while len(unfinished) <= _MAX_LINE_BYTES:
+    while len(unfinished) <= MAX_QUESTION_BYTES:
         with trio.move_on_after(LEASE_SECONDS) as silence:
             data = await stream.receive_some()
         if silence.cancelled_caught:

@@ -1,4 +1,7 @@
-"""Finished requests on disk: a JSON file each, up to a size, for the server's user alone."""
+"""Finished requests on disk: a JSON file each, up to a size, for the server's user alone.
+
+A file is a `Record` with a `version`, which rises only if an earlier release would misread it.
+"""
 
 import logging
 import os
@@ -8,6 +11,7 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import trio
@@ -18,13 +22,16 @@ from ops.console.views import Record, Row
 
 logger = logging.getLogger("tercet.console")
 
+VERSION = 1
 MAX_FILES = 10_000  # their rows are kept in memory
 _MAX_PENDING_BYTES = 64 * 2**20
 _SETTLE_SECONDS = 1.0  # for an abort's last marks
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _NAME = re.compile(r"tercet-\d{19}-\w*\.json")  # nothing else in the folder is touched
 
 
 class _Head(msgspec.Struct):
+    version: Annotated[int, msgspec.Meta(le=VERSION)]
     request: Row
 
 
@@ -36,7 +43,7 @@ class Saved:
     def record(self) -> Record:
         try:
             return msgspec.json.decode(self.path.read_bytes(), type=Record)
-        except (OSError, msgspec.DecodeError) as error:
+        except (OSError, *_UNREADABLE) as error:
             raise ConsoleError(f"Can't read {self.path} from the capture: {error}.") from None
 
 
@@ -64,10 +71,12 @@ class Capture:
         for path in paths:
             with suppress(OSError):
                 data, row = path.read_bytes(), None
-                with suppress(msgspec.DecodeError):  # one that a crash cut short still takes room
+                with suppress(*_UNREADABLE):  # it still takes room
                     row = msgspec.json.decode(data, type=_Head).request
                 self._note(path, len(data), row)
         self._write([])
+        if unread := len(self._files) - len(self.saved):
+            logger.warning("%d captured requests are damaged, or of a later release.", unread)
 
     def add(self, entry: Entry) -> None:
         if self._pending_bytes > _MAX_PENDING_BYTES:
@@ -97,7 +106,8 @@ class Capture:
     def _write(self, batch: list[tuple[Row, bytes]]) -> None:
         try:
             for row, detail in batch:
-                self._save(row, b'{"request":%s,"detail":%s}\n' % (encode(row), detail))
+                parts = (VERSION, encode(row), detail)
+                self._save(row, b'{"version":%d,"request":%s,"detail":%s}\n' % parts)
             self._make_room(0, 0)
         except OSError as error:
             logger.warning("Can't write to the capture in %s: %s.", self._folder, error.strerror)

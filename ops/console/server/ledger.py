@@ -53,6 +53,8 @@ class Ledger:
         else:
             items = [item for item in self._all() if any(id in i for i in _ids(item))] if id else []
             items = [item for item in items if id in _ids(item)][:1] or items
+        if not items and id == "last":
+            raise ConsoleError("No request is live or remembered yet.")
         if not items:
             raise ConsoleError(f"No request or call that is live or remembered matches {id!r}.")
         if id != "last" and len(items) > 1:

@@ -12,7 +12,7 @@ from ops.console.server.hold import Hold
 from ops.console.server.ledger import Ledger
 from ops.console.server.meter import Ended
 from ops.console.server.prompt import PythonPrompt
-from ops.console.views import About
+from ops.console.views import About, State
 from ops.settings import Settings
 
 logger = logging.getLogger("tercet.console")
@@ -52,21 +52,20 @@ class Subject:
             socket=self.socket,
             address=self.address,
             model=pipeline.engine.served.name if pipeline else self.settings.model,
-            state=(
-                "loading"
-                if pipeline is None
-                else "paused"
-                if self.hold.holders
-                else "serving"
-                if pipeline.healthy
-                else "unhealthy"
-            ),
+            state=self._state(),
             gateway=pipeline is not None and not isinstance(pipeline.engine, LocalEngine),
             uptime=round(time.monotonic() - self._began, 1),
             log_level=logging.getLevelName(level).lower(),
             python=self.prompt is not None,
             capture=self.ledger.capture is not None,
         )
+
+    def _state(self) -> State:
+        if self.pipeline is None:
+            return "loading"
+        if self.hold.holders:
+            return "paused"
+        return "serving" if self.pipeline.healthy else "unhealthy"
 
     def _observe(self, job: Job) -> None:
         try:

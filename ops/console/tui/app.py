@@ -17,7 +17,7 @@ from textual.widgets import ContentSwitcher, Footer, Static
 
 from ops.console import protocol as ask
 from ops.console.client import Client, Detached, connected
-from ops.console.protocol import Command, ConsoleError, Level
+from ops.console.protocol import Command, ConsoleError
 from ops.console.render.pipeline import headline
 from ops.console.render.text import AMBER, BLUE, GREEN, GREY, RED, VIOLET, harmless
 from ops.console.replay import file_stem, replay_script, save_script
@@ -28,6 +28,7 @@ from ops.console.tui.live import LivePane
 from ops.console.tui.pane import Pane, Picture
 from ops.console.tui.python import PythonPane
 from ops.console.views import Overview, Said
+from ops.logs import LogLevel
 
 # Drawing takes CPU from the model. So looks are quick only after an action, and on a slow machine
 # they are spaced out, by up to three ticks, to keep to a share of one core.
@@ -216,7 +217,7 @@ class ConsoleApp(App[None]):
         self._act(ask.Restart(), "Restart the worker? It loads the model again.")
 
     def action_log_level(self) -> None:
-        levels, level = get_args(Level), self.now and self.now.about.log_level
+        levels, level = get_args(LogLevel), self.now and self.now.about.log_level
         self._act(ask.SetLogLevel(levels[levels.index(level) - 1 if level in levels else 0]))
 
     def action_cancel(self) -> None:

@@ -1,5 +1,6 @@
 """The one-shot commands, against a live server."""
 
+import io
 import json
 import logging
 import os
@@ -7,6 +8,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -23,6 +25,7 @@ from tests.support.consoles import (
     invoke,
     short_folder,
 )
+from tests.support.harness import scripted_server
 from tests.support.processes import until
 from tests.support.programs import require
 from tests.support.scripted import Endless, ScriptedWorker
@@ -98,6 +101,25 @@ def test_python_that_fails_sets_the_exit_status(console, hostile):
         console(hostile, "python", "1 / 0")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_python_is_read_however_it_was_saved(console, hostile, monkeypatch, encoding):
+    source = "x = 'é'\r\nx * 2\r\n".encode(encoding)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(source)))
+    assert console(hostile, "python") == "'éé'\n"
+
+
+def test_too_much_python_is_not_taken_for_a_server_that_has_gone(console, hostile):
+    with pytest.raises(ConsoleError, match="at most 1,048,576 bytes"):
+        console(hostile, "python", "#" * 2**20)
+
+
+def test_the_folder_follows_the_servers_settings(hostile, tmp_path, monkeypatch, capsys):
+    (tmp_path / "tercet.toml").write_text(f'console_dir = "{hostile.folder}"')
+    monkeypatch.setenv("TERCET_CONFIG", str(tmp_path / "tercet.toml"))
+    command.app(["servers"], result_action="return_value")
+    assert str(hostile.socket) in capsys.readouterr().out
+
+
 def test_the_log_level_is_set(console, hostile):
     console(hostile, "log-level", "error")
     assert logging.getLogger("tercet").level == logging.ERROR
@@ -109,11 +131,13 @@ def test_an_export_replays_the_request_with_its_seed(console, text, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     worker = ScriptedWorker(text, "Again.")
     words = f"{HOSTILE}\nEND_OF_BODY\n$(touch x) `touch y` '\"\\ 漢"
-    with attachable(worker) as server:
+    key = "a $key `x` \\"
+    with attachable(worker, serve=partial(scripted_server, api_key=key)) as server:
+        server.http.headers["x-api-key"] = key
         for _ in range(4):  # some seeds need the sign bit
             id = server.post(chat(words)).headers["x-request-id"]
             assert console(server, "export", id) == f"{id}.sh\n"
-            env = {"PATH": os.environ["PATH"], "TERCET_API_KEY": "a key"}
+            env = {"PATH": os.environ["PATH"], "TERCET_API_KEY": key}
             replayed = subprocess.run(["sh", f"{id}.sh"], capture_output=True, check=True, env=env)
             assert json.loads(replayed.stdout)["choices"][0]["message"]["content"] == "Again."
             first, second = [admit for plan in worker.plans for admit in plan.admit][-2:]
@@ -156,6 +180,8 @@ def test_one_of_several_servers_is_chosen_by_port_or_socket(console, text):
         two.post(chat("Hi"))
         assert len(console(one, "requests", "--json", "--server", str(two.server.port))) == 1
         assert console(one, "requests", "--json", "--server", str(one.socket)) == []
+        (only,) = console(one, "servers", "--json", "--server", str(two.server.port))
+        assert only["address"] == two.url
         with pytest.raises(ConsoleError, match="No server has the port or pid 0"):
             console(one, "requests", "--server", "0")
 
