@@ -11,8 +11,12 @@ import httpx
 import msgspec
 import trio
 
+from model.errors import StartupError
+from ops.client import server_at, unreachable
+
 Message = dict[str, str]
 
+_PLAIN_JSON = {"content-type": "application/json", "accept-encoding": "identity"}
 # Servers' defaults differ, so everything is stated, under each name that a server has for it.
 _PLAIN_SAMPLING = {
     "top_k": 0,
@@ -25,7 +29,7 @@ _PLAIN_SAMPLING = {
 }
 
 
-class BenchError(Exception):
+class BenchError(StartupError):
     """The benchmark can't go on. The message is one line."""
 
 
@@ -103,12 +107,11 @@ class Server:
     def __init__(
         self, http: httpx.AsyncClient, url: str, model: str | None, api_key: str | None
     ) -> None:
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        address = server_at(url, api_key)
+        self.url = address.url
         self.model = model
         self._http = http
-        self._headers = {"content-type": "application/json", "accept-encoding": "identity"}
-        if api_key:
-            self._headers["authorization"] = f"Bearer {api_key.strip()}"
+        self._headers = address.headers | _PLAIN_JSON
 
     async def find_model(self) -> None:
         """Take the first model that the server lists, unless one was named."""
@@ -153,12 +156,10 @@ class Server:
                     raise BenchError(f"{url} answered HTTP {response.status_code}: {cause}")
                 yield response
         except httpx.ConnectError as error:
-            raise BenchError(
-                f"No server answers at {self.url} ({error}): start one, or check the URL."
-            ) from error
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError, msgspec.MsgspecError) as error:
+            raise unreachable(self.url, error) from None
+        except (httpx.HTTPError, ValueError, msgspec.MsgspecError) as error:
             cause = str(error) or type(error).__name__
-            raise BenchError(f"The request to {url!r} failed: {cause}") from error
+            raise BenchError(f"The request to {url} failed: {cause}") from error
 
 
 def _whole_reply(stream: _Stream, max_tokens: int) -> Reply:

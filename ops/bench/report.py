@@ -1,50 +1,15 @@
-"""From measurements to medians and ratios, and their table. The records are also the JSON."""
+"""From measurements to medians and ratios, and their table."""
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 
+from ops.bench.record import Comparison, Figure, Run
 from ops.bench.workloads import WORKLOADS, Measurement, WorkloadName
-
-
-@dataclass(frozen=True, slots=True)
-class Figure:
-    median: float
-    rounds: list[float]
-
-    def __str__(self) -> str:
-        spread = f" ({rounded(min(self.rounds))} to {rounded(max(self.rounds))})"
-        return rounded(self.median) + (spread if len(self.rounds) > 1 else "")
-
-
-@dataclass(frozen=True, slots=True)
-class Comparison:
-    workload: WorkloadName
-    unit: str
-    figures: list[Figure]  # the server's, then the peer's
-    prompt_tokens: list[int]  # likewise
-    ratio: Figure | None  # of each round's pair; above 1, the server is ahead of the peer
-    caveats: list[str]
-
-
-@dataclass(frozen=True, slots=True)
-class Subject:
-    url: str
-    model: str | None
-
-
-@dataclass(frozen=True, slots=True)
-class Run:
-    servers: list[Subject]
-    workloads: list[Comparison]
-
-    def after(self, earlier: "Run") -> "Run":
-        """This run's workloads, and the earlier one's others."""
-        rows = {row.workload: row for row in (*earlier.workloads, *self.workloads)}
-        return Run(self.servers, [rows[name] for name in WORKLOADS if name in rows])
+from ops.visible import visible_line
 
 
 def compare(name: WorkloadName, rounds: Sequence[Sequence[Measurement]]) -> Comparison:
@@ -70,18 +35,35 @@ def compare(name: WorkloadName, rounds: Sequence[Sequence[Measurement]]) -> Comp
     )
 
 
-def table(comparisons: Sequence[Comparison]) -> Table:
+def print_report(run: Run) -> None:
+    for role, server in zip(("Server", "Peer"), run.servers, strict=False):
+        print(f"{role}: {server.url}, {server.model!r}")
+    # Wider than any table, so that no figure is cut. A dumb terminal heeds it only with a height.
+    Console(width=200, height=25, markup=False).print(_table(run.workloads))
+    if len(run.servers) == 2:
+        print("Medians, with the range over rounds. A ratio above 1 puts the server ahead.")
+    for row in run.workloads:
+        for caveat in row.caveats:
+            print(visible_line(f"Caveat for {row.workload}, {caveat}."))
+
+
+def _table(comparisons: Sequence[Comparison]) -> Table:
     columns = ("Server", "Peer", "Ratio") if comparisons[0].ratio else ("Server",)
     grid = Table("Workload", "Prompt", "Unit", *columns, box=box.MARKDOWN)
     for row in comparisons:
         prompt = " / ".join(map(str, dict.fromkeys(row.prompt_tokens)))
-        figures = [str(figure) for figure in (*row.figures, row.ratio) if figure]
-        grid.add_row(row.workload, prompt, row.unit, *figures)
+        figures = [with_range(figure) for figure in (*row.figures, row.ratio) if figure]
+        grid.add_row(row.workload, prompt, visible_line(row.unit), *figures)
     return grid
 
 
 def _figure(values: list[float]) -> Figure:
     return Figure(statistics.median(values), values)
+
+
+def with_range(figure: Figure) -> str:
+    spread = f" ({rounded(min(figure.rounds))} to {rounded(max(figure.rounds))})"
+    return rounded(figure.median) + (spread if len(figure.rounds) > 1 else "")
 
 
 def rounded(value: float) -> str:

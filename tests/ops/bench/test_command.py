@@ -3,14 +3,19 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from cyclopts import App
 
+from model.errors import StartupError, first_cause
 from ops.bench import rounds
 from ops.bench.command import bench
 from tests.support.paced_server import count_tokens, delta, frame, usage
+
+ROOT = Path(__file__).parents[3]
+FIRST_RELEASE = (ROOT / "tests/data/bench-v1.json").read_text()  # which must never change
 
 
 def good_reply(body):
@@ -58,6 +63,7 @@ class Mock(ThreadingHTTPServer):
 @pytest.fixture
 def mocks(monkeypatch):
     monkeypatch.setattr(rounds, "_REST", 0)
+    monkeypatch.delenv("TERCET_URL", raising=False)
     pair = Mock(), Mock()
     yield pair
     for mock in pair:
@@ -71,10 +77,11 @@ def run(*words):
 
 
 def failure(*words):
-    with pytest.raises(SystemExit) as raised:
+    with pytest.raises((StartupError, ExceptionGroup)) as raised:
         run(*words)
-    assert raised.value.code.isprintable()
-    return raised.value.code
+    error = first_cause(raised.value)
+    assert isinstance(error, StartupError) and str(error).isprintable()
+    return str(error)
 
 
 def test_two_servers_as_json(mocks, capsys):
@@ -111,9 +118,15 @@ def test_no_server(mocks):
     assert mocks[0].requests == []
 
 
-@pytest.mark.parametrize("url", ["http://127.0.0.1:port", "ftp://127.0.0.1", "http://127.0.0.1\n"])
+@pytest.mark.parametrize(
+    "url", ["http://127.0.0.1:port", "ftp://127.0.0.1", "http://127.0.0.1\n:1"]
+)
 def test_a_bad_url(url):
     assert "127.0.0.1" in failure(url)
+
+
+def test_a_wrong_scheme_is_not_taken_for_no_server(mocks):
+    assert "check the URL's scheme" in failure(mocks[0].url.replace("http", "https"))
 
 
 @pytest.mark.parametrize("models", [b"<html>", b'{"data": []}'])
@@ -163,7 +176,69 @@ def test_a_record_gathers_runs_and_the_chart_draws_them_all(mocks, tmp_path):
     texts = [element.text for element in ElementTree.parse(files["chart"]).iter() if element.text]
     assert {"prefill", "crowd", "1×"} <= set(texts) and any(t.startswith("<b>&") for t in texts)
 
-    files["record"].write_text("my notes")
-    with pytest.raises(SystemExit, match=r"run\.json is not a record"):
-        bench(ours.url, peer.url, **files)
-    assert files["record"].read_text() == "my notes"
+
+def test_the_server_is_found_as_by_the_other_commands(mocks, monkeypatch):
+    monkeypatch.setenv("TERCET_PORT", str(mocks[0].server_port))
+    run("--workload", "prefill", "--rounds", "1")
+    monkeypatch.setenv("TERCET_URL", mocks[1].url)
+    run("--workload", "prefill", "--rounds", "1")
+    assert all(mock.requests for mock in mocks)
+
+
+def test_no_secret_is_repeated(mocks):
+    url = mocks[0].url
+    refusals = [
+        failure(url, url.replace("//", "//ann:secret@")),
+        failure(url, url, "--peer-api-key", "secret\nsecret"),
+    ]
+    assert all("--peer-api-key" in text and "secret" not in text for text in refusals)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_record_of_the_first_release_is_added_to(mocks, tmp_path, encoding):
+    (path := tmp_path / "run.json").write_text(FIRST_RELEASE, encoding=encoding)
+    first = json.loads(FIRST_RELEASE)
+    names = {"model": first["servers"][0]["model"], "peer_model": first["servers"][1]["model"]}
+    bench(*(mock.url for mock in mocks), workload=["prefill"], rounds=1, record=path, **names)
+    now = json.loads(path.read_text())
+    kept = [row for row in now["workloads"] if row["workload"] != "prefill"]
+    assert (now["version"], len(now["workloads"])) == (1, len(kept) + 1)
+    assert all(a.items() <= b.items() for a, b in zip(first["workloads"], kept, strict=True))
+    page = (ROOT / "docs/bench.md").read_text()
+    assert all(f"`{field}`" in page for field in [*now, *now["servers"][0], *kept[0]])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("my notes", "is not a record"),
+        ('{"version": 2}', "a later release"),
+        (FIRST_RELEASE, "this run is of ['mock']"),
+    ],
+    ids=["foreign", "later", "other models"],
+)
+def test_a_record_that_does_not_fit_is_left_alone(mocks, tmp_path, content, cause):
+    (path := tmp_path / "run.json").write_text(content)
+    assert cause in failure(mocks[0].url, "--record", str(path))
+    assert (path.read_text(), mocks[0].requests) == (content, [])
+
+
+@pytest.mark.parametrize("name", ["missing/run.json", "."])
+def test_a_file_that_cannot_be_written_is_found_before_the_run(mocks, tmp_path, name):
+    assert "Can't write" in failure(mocks[0].url, "--record", str(tmp_path / name))
+    assert mocks[0].requests == []
+
+
+def test_each_workload_is_saved_before_the_next_begins(mocks, tmp_path):
+    (path := tmp_path / "run.json").touch()
+    seen = []
+
+    def answer(body):
+        if body["max_tokens"] > 1:
+            seen.append(path.read_text())
+        return good_reply(body)
+
+    mocks[0].answer = answer
+    bench(mocks[0].url, workload=["prefill", "crowd"], rounds=1, record=path)
+    assert '"prefill"' in seen[0]
+    assert list(tmp_path.iterdir()) == [path]

@@ -6,7 +6,7 @@ import pytest
 from ops.bench import rounds
 from ops.bench.client import Server
 from ops.bench.prompts import Corpus
-from ops.bench.report import compare
+from ops.bench.report import compare, with_range
 from ops.bench.rounds import Session
 from ops.bench.workloads import WORKLOADS, Measurement, _repeats
 from tests.support.paced_server import PacedServer, count_tokens
@@ -97,7 +97,7 @@ def test_ratios_are_of_each_rounds_pair_and_above_one_when_ahead(name, ratios):
     comparison = compare(name, [[Measurement(value, 64) for value in pair] for pair in pairs])
     assert [figure.median for figure in comparison.figures] == [3, 6]
     assert (comparison.ratio.rounds, comparison.ratio.median) == (ratios, ratios[0])
-    assert str(comparison.figures[0]) == "3.00 (2.00 to 40.0)"
+    assert with_range(comparison.figures[0]) == "3.00 (2.00 to 40.0)"
 
 
 def test_a_copy_of_a_file_is_told_from_a_rewrite():

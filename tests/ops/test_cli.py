@@ -1,0 +1,96 @@
+"""What all commands share: their flags are documented, and none ends in a traceback."""
+
+import errno
+import io
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from cyclopts import App
+from rich.console import Console
+
+from model.errors import StartupError
+from ops import cli
+from ops.console.command import app as console
+
+DOCS = Path(__file__).parents[2] / "docs"
+PAGES = {"launch": "agents", "batch": "batches", "bench": "bench", "chat": "websocket"}
+
+
+def help_of(*command):
+    screen = Console(file=io.StringIO(), width=300)
+    cli.create_cli()([*command, "--help"], console=screen, result_action="return_value")
+    return screen.file.getvalue()
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_each_flag_is_in_its_page(name):
+    flags = set(re.findall(r"--[a-z][\w-]*", help_of(name)))
+    assert "--url" in flags
+    assert flags - set(re.findall(r"--[\w-]+", (DOCS / f"{PAGES[name]}.md").read_text())) == set()
+
+
+def test_each_command_and_flag_of_the_console_is_in_its_page():
+    page = (DOCS / "console.md").read_text()
+    for name in (name for name in console if not name.startswith("-")):
+        assert re.search(f"`{name}[ `]", page), name
+        flags = set(re.findall(r"--[a-z][\w-]*", help_of("console", name)))
+        assert {"--json"} <= flags <= set(re.findall(r"--[\w-]+", page))
+
+
+@pytest.fixture
+def ending(monkeypatch):
+    """How the process would end, if a command did this with `stdout`."""
+
+    def end(command, stdout):
+        app = App(default_command=command)
+        with stdout, Path(os.devnull).open("w") as stderr, monkeypatch.context() as patch:
+            patch.setattr(cli, "create_cli", lambda: lambda: app([]))
+            patch.setattr(sys, "stdout", stdout)
+            patch.setattr(sys, "stderr", stderr)
+            with pytest.raises(SystemExit) as raised:
+                cli.cli()
+            stdout.flush()  # as Python does at exit
+        return raised.value.code
+
+    return end
+
+
+@pytest.mark.parametrize(
+    ("failure", "code"),
+    [
+        (StartupError("No \x1b[2Jluck."), r"tercet: No \x1b[2Jluck."),
+        (ExceptionGroup("", [StartupError("No luck.")]), "tercet: No luck."),
+        (BaseExceptionGroup("", [KeyboardInterrupt()]), 130),
+        (ExceptionGroup("", [BrokenPipeError()]), 141),
+        (SystemExit(3), 3),
+    ],
+)
+def test_a_failure_has_its_status(ending, tmp_path, failure, code):
+    def fail():
+        raise failure
+
+    assert ending(fail, (tmp_path / "out").open("w")) == code
+
+
+def test_a_fault_of_ours_keeps_its_traceback(ending, tmp_path):
+    def fail():
+        raise OSError(errno.EIO, "broken")
+
+    with pytest.raises(OSError, match="broken"):
+        ending(fail, (tmp_path / "out").open("w"))
+
+
+@pytest.mark.parametrize("say", [lambda: print("x"), lambda: Console().print("x")])
+def test_output_that_has_nowhere_to_go(ending, say):
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert ending(say, os.fdopen(writer, "w")) == 141
+    assert "No space left" in ending(say, Path("/dev/full").open("w"))  # noqa: SIM115
+
+
+def test_a_character_that_the_terminal_lacks_is_spelt_out(ending, tmp_path):
+    assert ending(lambda: print("é漢"), (tmp_path / "out").open("w", encoding="latin-1")) == 0
+    assert (tmp_path / "out").read_bytes() == b"\xe9\\u6f22\n"
