@@ -1,1 +1,0 @@
-from model.compute.kv_pool import size_kv_pool as size_kv_pool

@@ -1,1 +1,0 @@
-from model.preflight import check_fit as check_fit
