@@ -56,7 +56,7 @@ def main() -> int:
 def _tests_pass(tiny: bool) -> bool:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/model/compute/gpu"]
     if not tiny and find_spec("xdist"):
-        command += ["-n", "4"]  # Most of their time goes to compiling.
+        command += ["-n", "auto", "--maxprocesses", "8"]  # Most of their time goes to compiling.
     environment = os.environ | ({} if tiny else {"TERCET_TEST_GPU": "1"})
     try:
         return subprocess.run(command, env=environment, timeout=_TEST_SECONDS).returncode == 0

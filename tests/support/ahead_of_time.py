@@ -8,6 +8,7 @@ that was left on the host is an error here too. Prints a line of JSON for each v
 import argparse
 import itertools
 import json
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -42,7 +43,8 @@ ATTENTIONS = {
     "everything": Attention(0, Heads(128, 1, 576), 128, sinks=torch.zeros(128), latent=512),
     "wide": Attention(0, Heads(16, 2, 256)),  # Qwen3-Next
 }
-# Each sequence's first position and length. The later steps must compile nothing.
+# Each sequence's first position and length. The later steps must compile nothing, though their pool
+# is one of over 2 GiB, as a served one is and a rehearsed one is not.
 FIRST_STEPS = [[(0, 1)], [(4000, 1)], [(4000, 100)], [(0, 1024)], [(0, 4096)]]
 LATER_STEPS = [[(9000, 1)] * 16, [(2100, 7), (40, 1), (0, 33)], [(1, 1)], [(31000, 1000)]]
 
@@ -50,23 +52,25 @@ LATER_STEPS = [[(9000, 1)] * 16, [(2100, 7), (40, 1), (0, 33)], [(1, 1)], [(3100
 def network_stepper(config, backend):
     with patch.object(torch, "allclose", return_value=True):  # Loading checks some values.
         network = real_shapes.random_network(config, backend)
-    network.allocate_kv(100_000, 16)
 
-    def step(batch):
+    def step(batch, blocks):
+        network.allocate_kv(blocks, blocks // 100)
         reads_batch = config["model_type"] == "deepseek_v4"
         network.logits(network.forward(batch if reads_batch else upload_batch(batch, META)))
+        if len(batch.tokens) == len(batch.block_tables):
+            network.forward(upload_batch(replace(batch, is_fixed=True), META))
 
     return step
 
 
 def attention_stepper(attention, backend):
-    heads, attend = attention.heads, backend.attention(attention)
-    width = (heads.queries + heads.kv * (1 if attention.latent else 2)) * heads.dim
-    pool = backend.reserve(100_000 * backend.kv_bytes(heads, bool(attention.latent)))
+    attend = backend.attention(attention)
+    size = backend.kv_bytes(attention.heads, bool(attention.latent))
 
-    def step(batch):
-        prepared = backend.prepare(Step(upload_batch(batch, META), None, pool.view(100_000, 1, -1)))
-        attend(torch.empty(len(batch.tokens), width, device=META), prepared)
+    def step(batch, blocks):
+        pool = backend.reserve(blocks * size).view(blocks, 1, size)
+        prepared = backend.prepare(Step(upload_batch(batch, META), None, pool))
+        attend(torch.empty(len(batch.tokens), attention.inputs, device=META), prepared)
 
     return step
 
@@ -113,15 +117,16 @@ def main():
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     asked, compiler = parser.parse_args(), Compiler()
     for target, case in itertools.product(asked.targets, asked.cases):
+        compiler.place = {"target": target, "case": case, "late": False}
         backend = TritonBackend(getattr(torch, asked.dtype), META, TARGETS[target][1])
         if case in NETWORKS:
             step = network_stepper(NETWORKS[case], backend)
         else:
             step = attention_stepper(ATTENTIONS[case], backend)
         for chunks in (*FIRST_STEPS, *LATER_STEPS):
-            compiler.place = {"target": target, "case": case, "late": chunks in LATER_STEPS}
+            compiler.place["late"] = late = chunks in LATER_STEPS
             with torch.inference_mode():
-                step(real_shapes.batch_of(chunks))
+                step(real_shapes.batch_of(chunks), blocks=100_000 if late else 200)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Triton's interpreter, mended where it differs from a GPU in ways that would hide mistakes.
 
-As shipped in 3.6 it multiplies bfloat16's bits as integers, truncates where a GPU rounds, takes
-products too small to compile, gives zeros for masked loads that name no other value, and can't
+As shipped it multiplies bfloat16's bits as integers, truncates where a GPU rounds, takes
+products too small to compile, and gives zeros for masked loads that name no other value. 3.6 can't
 loop to a run-time bound under numpy 2.4. Set TRITON_INTERPRET=1 before Triton is imported.
 """
 

@@ -34,6 +34,16 @@ QWEN3_CODER_30B = QWEN3_8B | {
     "norm_topk_prob": True,
     "rope_theta": 1e7,
 }
+TOY = QWEN3_8B | {
+    "vocab_size": 280,
+    "max_position_embeddings": 256,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+}
 # One layer of each kind, and one more that routes by scores.
 V4_FLASH_LAYERS = FLASH | {"num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4, 0]}
 _V4_ENCODINGS = {

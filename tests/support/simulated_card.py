@@ -62,7 +62,7 @@ class SimulatedCard:
         run()
         return self.peak
 
-    def forbid_waits(self, run):
+    def warm_up(self, run):
         SimulatedCard.record(self, run)
 
     def record(self, run):

@@ -6,8 +6,8 @@ One vector for each position, or for each group, is the key and the value of eve
 import torch
 from torch import Tensor
 
-from model.compute.deepseek_v4.checkpoint import Checkpoint
 from model.compute.deepseek_v4.compression import Compressor, Indexer, Shared
+from model.compute.deepseek_v4.loader import Loader
 from model.compute.deepseek_v4.step import Step, rotate
 from model.compute.deepseek_v4.storage import Shape
 from model.compute.kernels.reference import rms_norm
@@ -16,28 +16,28 @@ from model.deepseek_v4 import Layer
 
 
 class Attention:
-    def __init__(self, shared: Shared, layer: Layer, checkpoint: Checkpoint) -> None:
+    def __init__(self, shared: Shared, layer: Layer, loader: Loader) -> None:
         sizes = self._sizes = shared.config.sizes
         heads, dim, rank = sizes.num_attention_heads, sizes.head_dim, sizes.q_lora_rank
         self._scale = dim**-0.5
         self._attend = shared.kernels.attention
         self._rotary = shared.compressed_rotary if layer.rate else shared.window_rotary
-        self._project = checkpoint.linear({"wq_a": rank, "wkv": dim}, sizes.hidden_size)
-        self._latent_norm = checkpoint.norm("q_norm", rank)
-        self._entry_norm = checkpoint.norm("kv_norm", dim)
-        self._queries = checkpoint.linear({"wq_b": heads * dim}, rank)
-        self._sinks = checkpoint.floats("attn_sink", heads)
+        self._project = loader.linear({"wq_a": rank, "wkv": dim}, sizes.hidden_size)
+        self._latent_norm = loader.norm("q_norm", rank)
+        self._entry_norm = loader.norm("kv_norm", dim)
+        self._queries = loader.linear({"wq_b": heads * dim}, rank)
+        self._sinks = loader.floats("attn_sink", heads)
         groups, narrow = sizes.o_groups, sizes.o_lora_rank
-        self._narrow = checkpoint.grouped_linear("wo_a", groups, narrow, heads // groups * dim)
-        self._output = checkpoint.linear({"wo_b": sizes.hidden_size}, groups * narrow)
+        self._narrow = loader.grouped_linear("wo_a", groups, narrow, heads // groups * dim)
+        self._output = loader.linear({"wo_b": sizes.hidden_size}, groups * narrow)
         self._window = shared.slots.add(Shape(sizes.sliding_window, dim, shared.dtype))
         self._compress = self._index = None
         if layer.rate:
             self._compress = Compressor(
-                shared, checkpoint.under("compressor"), layer.rate, dim, overlap=layer.indexed
+                shared, loader.under("compressor"), layer.rate, dim, overlap=layer.indexed
             )
             if layer.indexed:
-                self._index = Indexer(shared, checkpoint.under("indexer"), layer.rate)
+                self._index = Indexer(shared, loader.under("indexer"), layer.rate)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         sizes, turns = self._sizes, step.turns(self._rotary)

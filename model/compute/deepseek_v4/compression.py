@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from model.compute.deepseek_v4.checkpoint import Checkpoint
+from model.compute.deepseek_v4.loader import Loader
 from model.compute.deepseek_v4.step import Step, rotate
 from model.compute.deepseek_v4.storage import Records, Shape, Table
 from model.compute.kernels.reference import rms_norm
+from model.compute.kernels.sinkhorn import Balance
 from model.compute.kernels.sparse import SparseKernels
 from model.compute.rope import Rotary
 from model.deepseek_v4 import Config
@@ -16,13 +17,14 @@ from model.deepseek_v4 import Config
 
 @dataclass(frozen=True, slots=True)
 class Shared:
-    """What every layer's attention is built on."""
+    """What every layer is built on."""
 
     config: Config
     blocks: Records
     slots: Records
     dtype: torch.dtype  # of windows, entries and the indexer's keys
     kernels: SparseKernels
+    balance: Balance
     window_rotary: Rotary
     compressed_rotary: Rotary
 
@@ -37,7 +39,7 @@ class Compressor:
     def __init__(
         self,
         shared: Shared,
-        checkpoint: Checkpoint,
+        loader: Loader,
         rate: int,
         dim: int,
         *,
@@ -47,11 +49,11 @@ class Compressor:
         sizes, copies = shared.config.sizes, 2 if overlap else 1
         self._rate, self._dim, self._copies = rate, dim, copies
         self._rotary = shared.compressed_rotary
-        self._project = checkpoint.linear(
+        self._project = loader.linear(
             {"wkv": copies * dim, "wgate": copies * dim}, sizes.hidden_size
         )
-        self._norm = checkpoint.norm("norm", dim)
-        bias = checkpoint.floats("ape", rate, copies * dim)
+        self._norm = loader.norm("norm", dim)
+        bias = loader.floats("ape", rate, copies * dim)
         self._bias = torch.cat(bias.chunk(copies, dim=1)).flip(0)  # newest first, as rows come
         self._tail = shared.slots.add(Shape(copies * rate, 2 * copies * dim, torch.float32))
         rows = shared.config.block_size // rate
@@ -81,17 +83,17 @@ class Compressor:
 class Indexer:
     """Scores each entry by a small key of its own, and keeps the best for each token."""
 
-    def __init__(self, shared: Shared, checkpoint: Checkpoint, rate: int) -> None:
+    def __init__(self, shared: Shared, loader: Loader, rate: int) -> None:
         sizes = shared.config.sizes
         heads, dim = sizes.index_n_heads, sizes.index_head_dim
         self._shared = shared
         self._most = sizes.index_topk
         self._compress = Compressor(
-            shared, checkpoint.under("compressor"), rate, dim, overlap=True, paged=True
+            shared, loader.under("compressor"), rate, dim, overlap=True, paged=True
         )
-        self._queries = checkpoint.linear({"wq_b": heads * dim}, sizes.q_lora_rank)
+        self._queries = loader.linear({"wq_b": heads * dim}, sizes.q_lora_rank)
         # The model also scales the scores by a constant, which changes no choice.
-        self._weights = checkpoint.floats("weights_proj.weight", heads, sizes.hidden_size)
+        self._weights = loader.floats("weights_proj.weight", heads, sizes.hidden_size)
 
     def __call__(self, x: Tensor, latent: Tensor, entries: Table, step: Step) -> Tensor:
         """[tokens, at most index_topk]: rows of `entries`, padded with -1."""
@@ -116,5 +118,6 @@ class Indexer:
                 search.counts,
             )
             best = scores.topk(self._most, sorted=False).indices
-            chosen[search.tokens] = blocks.gather(1, best // page) * entries.pitch + best % page
+            unseen = best >= search.counts[:, None]  # for a token that has fewer to choose from
+            chosen[search.tokens] = entries.locate(blocks, best).masked_fill_(unseen, -1)
         return chosen

@@ -4,27 +4,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model.compute.deepseek_v4.checkpoint import Checkpoint
+from model.compute.deepseek_v4.loader import Loader
 from model.compute.kernels.backend import Activation, Expert
 from model.compute.kernels.reference import activate
 from model.deepseek_v4 import Sizes
 
 
 class Experts:
-    def __init__(self, sizes: Sizes, hashed: bool, checkpoint: Checkpoint) -> None:
-        count, backend = sizes.n_routed_experts, checkpoint.backend
+    def __init__(self, sizes: Sizes, hashed: bool, loader: Loader) -> None:
+        count, backend = sizes.n_routed_experts, loader.backend
         self._sizes = sizes
-        self._router = checkpoint.floats("gate.weight", count, sizes.hidden_size)
+        self._router = loader.floats("gate.weight", count, sizes.hidden_size)
         self._table = None
         if hashed:
             shape = (sizes.vocab_size, sizes.num_experts_per_tok)
-            self._table = checkpoint.experts_table("gate.tid2eid", *shape, experts=count)
+            self._table = loader.experts_table("gate.tid2eid", *shape, experts=count)
         else:
-            self._bias = checkpoint.floats("gate.bias", count)
+            self._bias = loader.floats("gate.bias", count)
         self._activation = Activation(limit=sizes.swiglu_limit)
-        routed = [_expert(sizes, checkpoint.under(f"experts.{n}")) for n in range(count)]
+        routed = [_expert(sizes, loader.under(f"experts.{n}")) for n in range(count)]
         self._routed = backend.experts(routed, self._activation)
-        shared = _expert(sizes, checkpoint.under("shared_experts"))
+        shared = _expert(sizes, loader.under("shared_experts"))
         self._shared_in = backend.linear([shared.gate, shared.up])
         self._shared_out = backend.linear([shared.down])
 
@@ -41,10 +41,10 @@ class Experts:
         return shared.add_(self._routed(x, chosen.to(torch.int32), weights))
 
 
-def _expert(sizes: Sizes, checkpoint: Checkpoint) -> Expert:
+def _expert(sizes: Sizes, loader: Loader) -> Expert:
     outer, inner = sizes.hidden_size, sizes.moe_intermediate_size
     return Expert(
-        gate=checkpoint.matrix("w1", inner, outer),
-        up=checkpoint.matrix("w3", inner, outer),
-        down=checkpoint.matrix("w2", outer, inner),
+        gate=loader.matrix("w1", inner, outer),
+        up=loader.matrix("w3", inner, outer),
+        down=loader.matrix("w2", outer, inner),
     )

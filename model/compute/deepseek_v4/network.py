@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from model.compute.deepseek_v4.attention import Attention
-from model.compute.deepseek_v4.checkpoint import Checkpoint
 from model.compute.deepseek_v4.compression import Shared
+from model.compute.deepseek_v4.fixed import FixedStep
 from model.compute.deepseek_v4.hyper import HyperConnection, HyperHead
+from model.compute.deepseek_v4.kernels import open_balance, open_sparse
+from model.compute.deepseek_v4.loader import Loader
 from model.compute.deepseek_v4.moe import Experts
+from model.compute.deepseek_v4.packed import PackedStep
 from model.compute.deepseek_v4.step import Step
 from model.compute.deepseek_v4.storage import Records
 from model.compute.kernels.backend import QUANTIZED, Backend
 from model.compute.kernels.reference import rms_norm
-from model.compute.kernels.sparse import sparse_kernels
 from model.compute.network import Batch, never
 from model.compute.rope import Rotary
 from model.compute.weights import Weights
@@ -33,29 +35,31 @@ class DeepseekV4:
     ) -> None:
         shape = read_config(config)
         sizes = shape.sizes
-        checkpoint = Checkpoint(weights, backend, sizes.rms_norm_eps)
+        loader = Loader(weights, backend, sizes.rms_norm_eps)
+        dtype = torch.float16 if backend.precision in QUANTIZED else backend.precision
         shared = Shared(
             shape,
             blocks=Records(),
             slots=Records(),
-            dtype=torch.float16 if backend.precision in QUANTIZED else backend.precision,
-            kernels=sparse_kernels(backend),
+            dtype=dtype,
+            kernels=open_sparse(backend, shape, dtype),
+            balance=open_balance(backend, sizes),
             window_rotary=Rotary(shape.window_rope, shape.rotary_dim),
             compressed_rotary=Rotary(shape.compressed_rope, shape.rotary_dim),
         )
         self._backend, self._blocks, self._slots = backend, shared.blocks, shared.slots
         self._streams = sizes.hc_mult
         vocabulary = (sizes.vocab_size, sizes.hidden_size)
-        self._embedding = backend.vocabulary(checkpoint.matrix("embed", *vocabulary))
+        self._embedding = backend.vocabulary(loader.matrix("embed", *vocabulary))
         self._layers = [
-            _Layer(shared, layer, checkpoint.under(f"layers.{number}"))
+            _Layer(shared, layer, loader.under(f"layers.{number}"))
             for number, layer in enumerate(shape.layers)
         ]
-        self._join = HyperHead(sizes, checkpoint)
-        self._norm = checkpoint.norm("norm", sizes.hidden_size)
+        self._join = HyperHead(sizes, loader)
+        self._norm = loader.norm("norm", sizes.hidden_size)
         self._head = self._embedding
         if not sizes.tie_word_embeddings:
-            self._head = backend.vocabulary(checkpoint.matrix("head", *vocabulary))
+            self._head = backend.vocabulary(loader.matrix("head", *vocabulary))
 
         self.vocab_size = sizes.vocab_size
         self.context_length = sizes.max_position_embeddings
@@ -76,7 +80,7 @@ class DeepseekV4:
 
     def forward(self, batch: Batch, abandoned: Callable[[], bool] = never) -> Tensor | None:
         device = self._backend.device
-        step = Step(batch, self.block_size, device)
+        step = (FixedStep if batch.is_fixed else PackedStep)(batch, self.block_size, device)
         tokens, wanted = batch.tokens.to(device), batch.wanted.to(device)
         streams: Tensor = self._embedding.rows(tokens)[:, None].repeat(1, self._streams, 1)
         for layer in self._layers:
@@ -96,14 +100,14 @@ class DeepseekV4:
 
 
 class _Layer:
-    def __init__(self, shared: Shared, layer: Layer, checkpoint: Checkpoint) -> None:
+    def __init__(self, shared: Shared, layer: Layer, loader: Loader) -> None:
         sizes = shared.config.sizes
-        self._around_attention = HyperConnection(sizes, checkpoint, "hc_attn")
-        self._attention_norm = checkpoint.norm("attn_norm", sizes.hidden_size)
-        self._attention = Attention(shared, layer, checkpoint.under("attn"))
-        self._around_experts = HyperConnection(sizes, checkpoint, "hc_ffn")
-        self._experts_norm = checkpoint.norm("ffn_norm", sizes.hidden_size)
-        self._experts = Experts(sizes, layer.hashed, checkpoint.under("ffn"))
+        self._around_attention = HyperConnection(sizes, shared.balance, loader, "hc_attn")
+        self._attention_norm = loader.norm("attn_norm", sizes.hidden_size)
+        self._attention = Attention(shared, layer, loader.under("attn"))
+        self._around_experts = HyperConnection(sizes, shared.balance, loader, "hc_ffn")
+        self._experts_norm = loader.norm("ffn_norm", sizes.hidden_size)
+        self._experts = Experts(sizes, layer.hashed, loader.under("ffn"))
 
     def attend(self, streams: Tensor, step: Step) -> Tensor:
         return self._around_attention(

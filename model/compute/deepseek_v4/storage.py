@@ -74,6 +74,11 @@ class Table:
     def pitch(self) -> int:
         return self._records.size // self.shape.row_bytes
 
+    def locate(self, records: Tensor, numbers: Tensor) -> Tensor:
+        """Where in `rows` each of `numbers` is, counting through its own row of `records`."""
+        size = self.shape.rows
+        return records.gather(1, numbers // size) * self.pitch + numbers % size
+
 
 def _round_up(size: int, multiple: int) -> int:
     return size + -size % multiple

@@ -1,10 +1,12 @@
 """The GPU's memory and graphs. ROCm answers to the same names in torch."""
 
+import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Protocol
 
 import torch
+from torch import distributed
 
 
 class Card(Protocol):
@@ -15,8 +17,8 @@ class Card(Protocol):
     def peak_bytes(self, run: Callable[[], object]) -> int:
         """How much more memory than before is held at the worst moment of `run`."""
 
-    def forbid_waits(self, run: Callable[[], object]) -> None:
-        """Raises `RuntimeError` if `run` waits for the device. That would spoil a recording."""
+    def warm_up(self, run: Callable[[], object]) -> None:
+        """Run it as `record` will. Raises `RuntimeError` if it waits, as no recording may."""
 
     def record(self, run: Callable[[], None]) -> Callable[[], None]:
         """A function that repeats the device's part of `run`, on the same addresses."""
@@ -27,6 +29,7 @@ class CudaCard:
 
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
+        self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []  # the pool is usable only while one lives
 
@@ -41,21 +44,29 @@ class CudaCard:
         run()
         return torch.cuda.max_memory_reserved(self.device) - before
 
-    def forbid_waits(self, run: Callable[[], object]) -> None:
-        torch.cuda.set_sync_debug_mode("error")
+    def warm_up(self, run: Callable[[], object]) -> None:
+        # BLAS sets itself up for each stream, and hipBLASLt ends the process if that is recorded.
+        torch.cuda.synchronize()
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
         try:
-            run()
+            with torch.cuda.stream(self._stream):
+                run()
         finally:
             torch.cuda.set_sync_debug_mode("default")
+            torch.cuda.synchronize()
 
     def record(self, run: Callable[[], None]) -> Callable[[], None]:
+        # A thread polls each sum until it sees it done, and on ROCm a poll spoils a recording.
+        if (group := distributed.group.WORLD) is not None:
+            group._wait_for_pending_works()
         self._graphs.append(graph := torch.cuda.CUDAGraph())
         stream = torch.cuda.current_stream()
         try:
-            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                 run()
         finally:
-            torch.cuda.set_stream(stream)  # After a failed capture, torch stays on that one's.
+            torch.cuda.set_stream(stream)  # After a failed capture, torch stays on the other.
         return graph.replay
 
 
@@ -69,7 +80,8 @@ def absence() -> str | None:
     if torch.version.cuda is None and torch.version.hip is None:
         return f"this torch ({torch.__version__}) is built for CPUs: install a CUDA or ROCm build"
     if not torch.cuda.is_available():
-        return "torch sees no GPU: check the driver, and CUDA_VISIBLE_DEVICES"
+        build = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+        return f"torch sees no GPU: check CUDA_VISIBLE_DEVICES, and that the driver runs {build}"
     return None
 
 

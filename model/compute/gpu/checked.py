@@ -26,6 +26,7 @@ from model.compute.kernels.backend import (
     Step,
 )
 from model.compute.kernels.reference import LoopedMixture, ReferenceBackend
+from model.compute.kernels.sinkhorn import Balance, Sinkhorn, plain_balance
 from model.compute.kernels.triton.backend import TritonBackend
 from model.compute.kernels.triton.paged import PagedStep
 from model.compute.kernels.triton.stack import encoding_of
@@ -69,7 +70,7 @@ class CheckedBackend:
         return LoopedMixture(self.linear, experts, activation)
 
     def sparse(self) -> sparse.SparseKernels:
-        """These learn their shapes from their first calls, which the rehearsal makes."""
+        """These learn their shapes from their first calls, which a network makes as it loads."""
         kernels = self._kernels.sparse()
 
         def attention(
@@ -92,6 +93,11 @@ class CheckedBackend:
             return score(queries, weights, keys, pages, counts)
 
         return sparse.SparseKernels(attention, index_scores)
+
+    def balance(self, sinkhorn: Sinkhorn) -> Balance:
+        if self._passes("Sinkhorn", sinkhorn, partial(trials.try_balance, self._kernels, sinkhorn)):
+            return self._kernels.balance(sinkhorn)
+        return plain_balance(sinkhorn, self.device)
 
     def reserve(self, size: int) -> Tensor:
         return self._kernels.reserve(size)

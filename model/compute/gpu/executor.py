@@ -5,7 +5,6 @@ the sampler while the layers are still running.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,18 +13,17 @@ from model.compute.executor import Wanted
 from model.compute.gpu import sampling
 from model.compute.gpu.card import Card
 from model.compute.gpu.graphs import SIZES, DecodeGraphs, NoGraphs
+from model.compute.gpu.rehearsal import rehearse
 from model.compute.gpu.transfer import upload_batch
 from model.compute.network import Batch, Network
 from model.compute.parallel.rank import Rank
-from model.compute.sampler import Drawn, Sampler
+from model.compute.sampler import Drawn
 from model.compute.sequence import LiveSequence
 from model.errors import StartupError
-from model.protocol import Note, SamplingParams
+from model.protocol import Note
 
 STEP_TOKENS = 4096
-_FEWEST_STEP_TOKENS = 256
-_LOGIT_ROWS = 128  # held at a time: sorting them takes about 0.5 GB at a vocabulary of 150,000
-_MARGIN = 1 << 30  # for graphs, for kernels' code, and for what long contexts add to a step
+_MARGIN = 1 << 30  # for what the driver holds, such as kernels and graphs, and for images kept
 
 
 class GpuExecutor:
@@ -45,15 +43,17 @@ class GpuExecutor:
         self._card = card
         self._rank = rank or Rank()
         self._graph_sizes = graph_sizes
+        self._graph_rows = max(graph_sizes, default=0)
         self._graphs: DecodeGraphs | None = None
 
     def kv_memory(self, asked: int | None) -> int:
-        """All that is free, but for what the largest step was seen to need."""
+        """All that is free, but for what the costliest steps were seen to need."""
         with torch.inference_mode():
-            working = self._working_bytes()
-            self._network.allocate_kv(1, self._slots(1))
+            needs = rehearse(self._network, self._card, self.max_step_tokens, self._graph_rows)
+        self.max_step_tokens = needs.step_tokens
+        working = needs.step_bytes + needs.step_bytes // 4 + needs.graph_bytes
         spare = self._network.block_bytes + self._network.state_bytes
-        room = self._card.free_bytes() - working - working // 4 - _MARGIN - spare
+        room = self._card.free_bytes() - working - _MARGIN - spare
         if room <= 0:
             raise StartupError(
                 "The weights leave no GPU memory for KV: free some, or use --tensor-parallel."
@@ -72,12 +72,11 @@ class GpuExecutor:
             with torch.inference_mode():
                 wrong = graphs.record(self._graph_sizes)
         except NoGraphs as reason:
-            self.notes = (reason.note,)
+            self.notes = (Note(str(reason), is_warning=True),)
             return
         self._graphs = graphs
-        most = max(self._graph_sizes, default=0)
         self.notes = (
-            Note(f"Decode steps of up to {most} sequences are replayed as graphs."),
+            Note(f"Decode steps of up to {self._graph_rows} sequences are replayed as graphs."),
             *(
                 Note(
                     f"The graph for {size} sequences {fault}, so those steps do without.",
@@ -97,62 +96,23 @@ class GpuExecutor:
         if not wanted:
             hidden.new_zeros(1).cpu()  # Steps are sized by their time, so this one must be over.
             return []
-        orders = [_order(*each) for each in wanted]
-        rows = self._fulfil(hidden, [order or sampling.Order() for order in orders])
+        picks = [_pick(*each) for each in wanted]
+        rows = sampling.fulfil_all(self._network, hidden, [p or sampling.Pick() for p in picks])
         return [
-            sampling.read(row, order) if order else self._network.logits(hidden[i, None])[0].cpu()
-            for i, (row, order) in enumerate(zip(rows, orders, strict=True))
+            sampling.read(row, pick) if pick else self._network.logits(hidden[i, None])[0].cpu()
+            for i, (row, pick) in enumerate(zip(rows, picks, strict=True))
         ]
 
-    def _fulfil(self, hidden: Tensor, orders: Sequence[sampling.Order]) -> list[list[float]]:
-        most = min(max(order.alternatives or 0 for order in orders), self._network.vocab_size)
-        spans = [slice(first, first + _LOGIT_ROWS) for first in range(0, len(orders), _LOGIT_ROWS)]
-        parts = [sampling.fulfil(self._network.logits(hidden[s]), orders[s], most) for s in spans]
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).cpu().tolist()
 
-    def _working_bytes(self) -> int:
-        """Makes steps smaller for as long as one doesn't fit."""
-        while True:
-            tokens = min(self.max_step_tokens, self._network.context_length)
-            try:
-                return self._card.peak_bytes(partial(self._rehearse, tokens))
-            except torch.OutOfMemoryError:
-                if self.max_step_tokens <= _FEWEST_STEP_TOKENS:
-                    raise
-            self.max_step_tokens //= 2
-
-    def _rehearse(self, tokens: int) -> None:
-        """The largest step with the costliest sampling; and smaller ones, for their kernels."""
-        network = self._network
-        blocks = -(-tokens // network.block_size)
-        network.allocate_kv(blocks, self._slots(1))
-        table = torch.arange(blocks, dtype=torch.int32)[None]
-        params = SamplingParams(seed=0, top_p=0.9, repetition_penalty=1.1)
-        order = sampling.Order(Sampler(params, 0, network.vocab_size, [0]), alternatives=1)
-        for count in sorted({tokens, *(min(4**power, tokens) for power in range(6))}, reverse=True):
-            positions = torch.arange(count, dtype=torch.int32)
-            starts = torch.tensor([0, count], dtype=torch.int32)
-            states = starts[:1] if network.state_bytes else None
-            batch = Batch(
-                positions % network.vocab_size, positions, starts, table, positions, states
-            )
-            hidden = network.forward(upload_batch(batch, self._card.device))
-            assert hidden is not None
-            self._fulfil(hidden[:_LOGIT_ROWS], [order] * min(count, _LOGIT_ROWS))
-
-    def _slots(self, count: int) -> int:
-        return count if self._network.state_bytes else 0
-
-
-def _order(sequence: LiveSequence, position: int) -> sampling.Order | None:
+def _pick(sequence: LiveSequence, position: int) -> sampling.Pick | None:
     """None leaves the row to the host, which waits for a grammar or reports its fault."""
     if sequence.scored_positions(position, position + 1):
         token = sequence.tokens[position + 1]
-        return sampling.Order(token=token, alternatives=sequence.logprobs or 0)
+        return sampling.Pick(token=token, alternatives=sequence.logprobs or 0)
     try:
         if not sequence.can_sample(timeout=0):
             return None
         allowed = sequence.guide.allowed() if sequence.guide else None
     except Exception:
         return None
-    return sampling.Order(sequence.sampler, position + 1, allowed, alternatives=sequence.logprobs)
+    return sampling.Pick(sequence.sampler, position + 1, allowed, alternatives=sequence.logprobs)

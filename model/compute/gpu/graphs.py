@@ -18,17 +18,12 @@ from model.compute.gpu.card import Card
 from model.compute.gpu.transfer import upload
 from model.compute.network import Batch, Network
 from model.compute.parallel.rank import Rank
-from model.protocol import Note
 
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
 class NoGraphs(Exception):
-    """Every rank raises it at the same point."""
-
-    def __init__(self, note: Note) -> None:
-        super().__init__(note.text)
-        self.note = note
+    """Every rank raises it at the same point. Its message is for the operator."""
 
 
 class DecodeGraphs:
@@ -97,7 +92,7 @@ class DecodeGraphs:
         starts, wanted = self._counting[: size + 1], self._counting[:size]
         states = slots if self._spare_slot else None
         hidden = self._network.forward(
-            Batch(tokens, positions, starts, self._tables[:size], wanted, states)
+            Batch(tokens, positions, starts, self._tables[:size], wanted, states, is_fixed=True)
         )
         assert hidden is not None
         return hidden
@@ -108,9 +103,9 @@ class DecodeGraphs:
         # Alone, or a rank that stops at a wait would leave the others in a sum.
         unfit = "Decode is slower, as no graph can hold this model"
         with self._unanimously(unfit), self._rank.alone():
-            self._card.forbid_waits(run)
+            self._card.warm_up(run)
         results: list[Tensor] = []
-        with self._unanimously("Decode is slower, as recording a graph failed", is_warning=True):
+        with self._unanimously("Decode is slower, as recording a graph failed"):
             replay = self._card.record(lambda: results.append(run()))
         hidden = results[-1]
 
@@ -121,7 +116,7 @@ class DecodeGraphs:
         return replayed
 
     @contextmanager
-    def _unanimously(self, otherwise: str, *, is_warning: bool = False) -> Iterator[None]:
+    def _unanimously(self, otherwise: str) -> Iterator[None]:
         """Counting the failures also raises a fault of the device, which no fallback survives."""
         cause = None
         try:
@@ -129,7 +124,7 @@ class DecodeGraphs:
         except RuntimeError as error:
             cause = summary(error)
         if self._rank.sum(torch.tensor([float(bool(cause))], device=self._card.device)).item():
-            raise NoGraphs(Note(f"{otherwise} ({cause or 'on another rank'}).", is_warning))
+            raise NoGraphs(f"{otherwise} ({cause or 'on another rank'}).")
 
     def _check(self, size: int) -> None:
         """Two steps that the graph has not seen, of which the second reads what the first wrote."""

@@ -1,6 +1,5 @@
 """The choice of a GPU's kernels and precision."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ class Gpu:
             Note(f"Weights are {name}, or FP8 and FP4 where the checkpoint has those."),
             Note(f"Triton kernels are in use on the {torch.cuda.get_device_name()}."),
         )
-        self._warnings: list[str] | None = []  # None once the notes have been handed over
+        self._warnings: list[str] = []
 
     def open(self, folder: Path, threads: int, cache: Path | None) -> Backend[Any, Any]:
         torch.set_num_threads(threads)
@@ -40,14 +39,7 @@ class Gpu:
                 f"Triton can't reach the GPU ({summary(error)}). It needs a C compiler, Python's "
                 "headers and a writable TRITON_CACHE_DIR; --device cpu does without."
             ) from None
-        return CheckedBackend(TritonBackend(self.precision, device, chip), self._warn)
+        return CheckedBackend(TritonBackend(self.precision, device, chip), self._warnings.append)
 
     def loaded(self) -> tuple[Note, ...]:
-        warnings, self._warnings = self._warnings or [], None
-        return tuple(Note(warning, is_warning=True) for warning in warnings)
-
-    def _warn(self, warning: str) -> None:
-        if self._warnings is None:
-            print(f"tercet: {warning}", file=sys.stderr, flush=True)
-        else:
-            self._warnings.append(warning)
+        return tuple(Note(warning, is_warning=True) for warning in self._warnings)

@@ -16,9 +16,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from model.compute.gpu.transfer import upload
+from model.compute.network import Network
 from model.compute.sampler import COLDEST, GROUP, LOWEST_LOGPROB, Drawn, Sampler, bounded
 from model.protocol import Score
 
+LOGIT_ROWS = 128  # held at a time: sorting them takes about 0.5 GB at a vocabulary of 150,000
 _DEEPEST_SELECTION = 1024  # beyond this, sorting a whole row is quicker
 _NONE = -1
 
@@ -26,7 +28,7 @@ Arrays = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class Pick:
     """What is wanted of a row: a draw for `position`, or with no `sampler` the score of `token`."""
 
     sampler: Sampler | None = None
@@ -36,14 +38,22 @@ class Order:
     alternatives: int | None = None  # None for no score
 
 
-def fulfil(logits: Tensor, orders: Sequence[Order], alternatives: int) -> Tensor:
-    """A float32 row for each order, for `read`. Overwrites `logits`.
+def fulfil_all(network: Network, hidden: Tensor, picks: Sequence[Pick]) -> list[list[float]]:
+    """A row for each pick, for `read`, in the one copy that a step waits for."""
+    most = min(max(pick.alternatives or 0 for pick in picks), network.vocab_size)
+    spans = [slice(first, first + LOGIT_ROWS) for first in range(0, len(picks), LOGIT_ROWS)]
+    parts = [fulfil(network.logits(hidden[span]), picks[span], most) for span in spans]
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).cpu().tolist()
+
+
+def fulfil(logits: Tensor, picks: Sequence[Pick], alternatives: int) -> Tensor:
+    """A float32 row for each pick, for `read`. Overwrites `logits`.
 
     `alternatives` is the most that any row of the step wants, and no more than there are tokens.
     """
     vocab_size = logits.shape[1]
-    drawing, depth = _drawing(orders, vocab_size)
-    given = upload(drawing | _adjustments(orders, vocab_size), logits.device)
+    drawing, depth = _drawing(picks, vocab_size)
+    given = upload(drawing | _adjustments(picks, vocab_size), logits.device)
     _adjust(logits, given)
     peaks, tokens = logits.max(dim=1, keepdim=True)
     if "times" in given:
@@ -51,30 +61,30 @@ def fulfil(logits: Tensor, orders: Sequence[Order], alternatives: int) -> Tensor
         tokens = torch.where(given["warm"], drawn.clamp_(max=vocab_size - 1), tokens)
     if "targets" in given:
         tokens = torch.where(given["targets"] == _NONE, tokens, given["targets"])
-    if all(order.alternatives is None for order in orders):
+    if all(pick.alternatives is None for pick in picks):
         return functional.pad(torch.cat([peaks, tokens.float()], 1), (0, 1 + 2 * alternatives))
     logprobs = logits.log_softmax(dim=1)
     top, others = logprobs.topk(alternatives, dim=1)
     return torch.cat([peaks, tokens.float(), logprobs.gather(1, tokens), others.float(), top], 1)
 
 
-def read(row: list[float], order: Order) -> Drawn:
+def read(row: list[float], pick: Pick) -> Drawn:
     peak, token, logprob, *rest = row
     tokens, logprobs = rest[: len(rest) // 2], rest[len(rest) // 2 :]
     ranked = sorted(zip(tokens, logprobs, strict=True), key=lambda pair: (-pair[1], pair[0]))
     alternatives = [
         (int(other), max(value, LOWEST_LOGPROB))
-        for other, value in ranked[: order.alternatives or 0]
+        for other, value in ranked[: pick.alternatives or 0]
         if value > -np.inf
     ]
     return Drawn(Score(int(token), max(logprob, LOWEST_LOGPROB), alternatives), peak)
 
 
-def _adjustments(orders: Sequence[Order], vocab_size: int) -> Arrays:
+def _adjustments(picks: Sequence[Pick], vocab_size: int) -> Arrays:
     """Only those that some row has."""
     arrays: Arrays = {}
-    samplers = [(row, order.sampler) for row, order in enumerate(orders) if order.sampler]
-    if masks := {row: order.allowed for row, order in enumerate(orders) if order.allowed}:
+    samplers = [(row, pick.sampler) for row, pick in enumerate(picks) if pick.sampler]
+    if masks := {row: pick.allowed for row, pick in enumerate(picks) if pick.allowed}:
         size = -(-vocab_size // 8)
         arrays["guided"] = np.array(list(masks), np.int64)
         arrays["allowed"] = np.stack(
@@ -93,8 +103,8 @@ def _adjustments(orders: Sequence[Order], vocab_size: int) -> Arrays:
             places = [row * vocab_size + tokens for row, tokens, _ in entries]
             arrays[f"{name} places"] = np.concatenate(places)
             arrays[name] = np.concatenate([values for _, _, values in entries])
-    if len(samplers) < len(orders):
-        arrays["targets"] = _column([_NONE if o.sampler else o.token for o in orders], np.int64)
+    if len(samplers) < len(picks):
+        arrays["targets"] = _column([_NONE if p.sampler else p.token for p in picks], np.int64)
     return arrays
 
 
@@ -118,13 +128,13 @@ def _bits(packed: Tensor, count: int) -> Tensor:
     return ((packed[:, :, None] >> shifts) & 1).flatten(1)[:, :count].bool()
 
 
-def _drawing(orders: Sequence[Order], vocab_size: int) -> tuple[Arrays, int]:
+def _drawing(picks: Sequence[Pick], vocab_size: int) -> tuple[Arrays, int]:
     """For the rows that aren't greedy; and how many of a row's best logits truncation must see."""
-    count = len(orders)
+    count = len(picks)
     warm = {
-        row: order.sampler
-        for row, order in enumerate(orders)
-        if order.sampler and order.sampler.params.temperature >= COLDEST
+        row: pick.sampler
+        for row, pick in enumerate(picks)
+        if pick.sampler and pick.sampler.params.temperature >= COLDEST
     }
     if not warm:
         return {}, 0
@@ -140,7 +150,7 @@ def _drawing(orders: Sequence[Order], vocab_size: int) -> tuple[Arrays, int]:
         arrays["warm"][row] = True
         arrays["sharpness"][row] = 1 / bounded(params.temperature)
         arrays["min_p"][row] = min(params.min_p, 1.0)
-        arrays["times"][row] = sampler.race_times(orders[row].position, vocab_size)
+        arrays["times"][row] = sampler.race_times(picks[row].position, vocab_size)
         if 0 < params.top_k < vocab_size or params.top_p < 1:
             depths[row] = min(params.top_k, vocab_size) if params.top_k > 0 else vocab_size
     if depths:

@@ -24,6 +24,7 @@ from model.compute.kernels.backend import (
     Norm,
     Step,
 )
+from model.compute.kernels.sinkhorn import Sinkhorn, plain_balance
 from model.compute.kernels.triton import rowwise
 from model.compute.kernels.triton.backend import TritonBackend
 from model.compute.kernels.triton.product import ROW_COUNTS
@@ -81,7 +82,7 @@ def try_experts(
         require_close(mixture(*inputs)[:_SAMPLE], expected[:tokens], kernels.precision)
 
 
-def attention_trial(attention: Attention) -> Attention:
+def _tamed(attention: Attention) -> Attention:
     """The same kernels, with tame numbers: a model's own can magnify rounding in random inputs."""
     norm = Norm(1 + _noise(attention.heads.dim) / 4, 1e-6)
     return Attention(
@@ -97,15 +98,15 @@ def attention_trial(attention: Attention) -> Attention:
 
 def try_attention(kernels: TritonBackend, attention: Attention) -> None:
     """A prefill and a decode step, with the keys split among programs and without."""
-    attention, heads = attention_trial(attention), attention.heads
+    attention, heads = _tamed(attention), attention.heads
     twin = reference.ReferenceBackend(kernels.precision)
-    width = (heads.queries + heads.kv * (1 if attention.latent else 2)) * heads.dim
+
     for backend, rotates in ((kernels, heads.dim % 2 == 0), (kernels.unsplit(), False)):
         shape = (6, 1, kernels.kv_bytes(heads, bool(attention.latent)))
         ours = torch.full(shape, 0xFF, dtype=torch.uint8, device=kernels.device)  # NaN
         theirs = torch.zeros(shape, dtype=torch.uint8)
         for batch in map(_batch, _STEPS):
-            qkv = _noise(len(batch.tokens), width).to(kernels.precision)
+            qkv = _noise(len(batch.tokens), attention.inputs).to(kernels.precision)
             angles = _noise(len(qkv), heads.dim // 2) * 3
             turns = torch.cat([angles.cos(), angles.sin()], dim=1) if rotates else None
             expected = twin.attention(attention)(qkv.float(), Step(batch, turns, theirs))
@@ -142,6 +143,12 @@ def try_index_scores(
     require_close(actual.isneginf(), expected.isneginf(), kernels.precision)
     unseen = expected.isneginf()
     require_close(actual.cpu().masked_fill(unseen, 0), expected.masked_fill(unseen, 0), dtype)
+
+
+def try_balance(kernels: TritonBackend, sinkhorn: Sinkhorn) -> None:
+    scores = 2 * _noise(_SAMPLE + 1, sinkhorn.size, sinkhorn.size)
+    expected = plain_balance(sinkhorn, scores.device)(scores)
+    require_close(kernels.balance(sinkhorn)(scores.to(kernels.device)), expected, torch.float32)
 
 
 def _noise(*shape: int) -> Tensor:

@@ -10,10 +10,10 @@ import torch
 from model.compute.kv import LocalKv
 from model.compute.parallel.orders import (
     Allocate,
-    Contents,
     Copy,
     Forward,
     Join,
+    KvBytes,
     Order,
     Proceed,
     Room,
@@ -66,6 +66,6 @@ def _obey(part: Part, next_order: Callable[[], Order], outbox: Outbox) -> None:
                 case Copy(source, target):
                     kv.copy(source, target)
                 case ReadKv(places):
-                    outbox.send(Contents(kv.read(places)))
+                    outbox.send(KvBytes(kv.read(places)))
                 case WriteKv(places, data):
                     kv.write(places, data)

@@ -7,10 +7,8 @@ any fault ends this process, whose end ends the others, and the server starts a 
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 
 import msgspec
 import torch
@@ -22,10 +20,10 @@ from model.compute.network import Batch
 from model.compute.parallel.orders import (
     Allocate,
     Answer,
-    Contents,
     Copy,
     Forward,
     Join,
+    KvBytes,
     Order,
     Proceed,
     Room,
@@ -41,11 +39,11 @@ _answers = msgspec.msgpack.Decoder(Answer)
 
 
 class _Follower:
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, rendezvous: int) -> None:
         (its_orders, orders), (answers, its_answers) = os.pipe(), os.pipe()
         command = ["-P", "-m", "model.compute.parallel", str(its_orders), str(its_answers)]
         self._process = subprocess.Popen(
-            [sys.executable, *command], pass_fds=(its_orders, its_answers)
+            [sys.executable, *command], pass_fds=(its_orders, its_answers, rendezvous)
         )
         os.close(its_orders)
         os.close(its_answers)
@@ -71,12 +69,13 @@ class Group:
 
     def __init__(self, launch: Launch) -> None:
         self._rank = Rank(0, launch.tensor_parallel)
-        self._followers = [_Follower(index) for index in range(1, self._rank.size)]
-        with tempfile.TemporaryDirectory(prefix="tercet-") as folder:
-            rendezvous = str(Path(folder, "rendezvous"))
-            for follower in self._followers:
-                follower.send(Join(launch, follower.index, rendezvous))
-            enter_group(launch, self._rank, rendezvous)
+        # NCCL reads this file for as long as it runs. With no name, no death can leave it behind.
+        rendezvous = os.memfd_create("tercet-ranks")
+        path = f"/proc/self/fd/{rendezvous}"
+        self._followers = [_Follower(index, rendezvous) for index in range(1, self._rank.size)]
+        for follower in self._followers:
+            follower.send(Join(launch, follower.index, path))
+        enter_group(launch, self._rank, path)
         part = load_part(launch, self._rank)
         self.network, self._own, self._kv = part.network, part.executor, LocalKv(part.network)
         self.max_step_tokens = self._own.max_step_tokens
@@ -135,15 +134,16 @@ class Group:
         self._tell(ReadKv(places))
         parts = [self._kv.read(places)]
         for follower in self._followers:
-            contents = follower.answer()
-            assert isinstance(contents, Contents)
-            parts.append(contents.data)
+            answer = follower.answer()
+            assert isinstance(answer, KvBytes)
+            parts.append(answer.data)
         return b"".join(parts)
 
     def write(self, places: list[Place], data: bytes) -> None:
         size = len(data) // self._rank.size
         for follower in self._followers:
-            follower.send(WriteKv(places, data[follower.index * size :][:size]))
+            start = follower.index * size
+            follower.send(WriteKv(places, data[start : start + size]))
         self._kv.write(places, data[:size])
 
     def _tell(self, order: Order) -> None:

@@ -65,14 +65,14 @@ class Copy(Record, frozen=True, tag=True):
     target: Place
 
 
-class Contents(Record, frozen=True, tag=True):
+class KvBytes(Record, frozen=True, tag=True):
     """The answer to `ReadKv`."""
 
     data: bytes
 
 
 Order = Join | Allocate | Forward | Proceed | Copy | ReadKv | WriteKv
-Answer = Room | Refused | Contents
+Answer = Room | Refused | KvBytes
 
 
 def _integers(data: bytes) -> Tensor:

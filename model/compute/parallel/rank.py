@@ -13,6 +13,8 @@ from model.compute.kernels.backend import Activation, Backend, Expert, Mixture
 
 P = ParamSpec("P")
 
+_GPU_SUMS = (1, 1 << 16, 1 << 24)  # values: NCCL has another method for each
+
 
 @dataclass(slots=True)
 class Rank:
@@ -26,8 +28,9 @@ class Rank:
         store = distributed.FileStore(rendezvous, self.size)  # type: ignore[attr-defined]
         backend = "nccl" if on_gpu else "gloo"  # ROCm's RCCL answers to the first
         distributed.init_process_group(backend, store=store, rank=self.index, world_size=self.size)
-        # NCCL connects at its first sum, and needs the file until then.
-        self.sum(torch.zeros(1, device="cuda" if on_gpu else "cpu")).item()
+        # NCCL takes memory for a method at its first use, which must come before KV has it all.
+        for count in _GPU_SUMS if on_gpu else (1,):
+            self.sum(torch.zeros(count, device="cuda" if on_gpu else "cpu"))[0].item()
 
     def share(self, count: int) -> range:
         """This rank's among `count` things. With fewer than there are ranks, neighbours share."""

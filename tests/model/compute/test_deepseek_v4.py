@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from model.compute.deepseek_v4 import DeepseekV4, step
+from model.compute.deepseek_v4 import DeepseekV4, packed
 from model.compute.kernels.native import NativeBackend
 from model.compute.kernels.reference import ReferenceBackend
 from model.compute.weights import Weights
@@ -59,8 +59,9 @@ def allocate_nans(network, blocks, slots):
 
 
 @torch.inference_mode()
-def run(network, chunks, slots, wanted=None):
-    batch = replace(make_batch(chunks, wanted), states=torch.tensor(slots, dtype=torch.int32))
+def run(network, chunks, slots, wanted=None, is_fixed=False):
+    states = torch.tensor(slots, dtype=torch.int32)
+    batch = replace(make_batch(chunks, wanted), states=states, is_fixed=is_fixed)
     hidden = network.forward(batch)
     return network.logits(hidden) if len(hidden) else hidden
 
@@ -108,7 +109,7 @@ def test_what_transformers_saves_gives_its_logits(tmp_path, shape, rates):
 @pytest.mark.parametrize("seed", range(3))
 def test_any_schedule_gives_the_same_logits(published, oracle, monkeypatch, seed):
     """Chunks end anywhere, sequences move between slots, and unwritten memory holds NaN."""
-    monkeypatch.setattr(step, "_SCORES_AT_ONCE", 5000)
+    monkeypatch.setattr(packed, "_SCORES_AT_ONCE", 5000)
     dice, network = random.Random(seed), build(published)
     allocate_nans(network, 9, 4)
     texts = [random_tokens(count, seed) for count in (530, 270, 135)]
@@ -134,6 +135,23 @@ def test_any_schedule_gives_the_same_logits(published, oracle, monkeypatch, seed
         network.state(spare).copy_(network.state(slots[moved]))
         slots[moved], spare = spare, slots[moved]
         network.state(spare).fill_(255)
+
+
+def test_the_steps_of_a_graph_give_them_too(published, oracle):
+    """From nothing, over the end of a long group, and into a new block; with chunks between."""
+    network, firsts = build(published), [0, 110, 240]
+    allocate_nans(network, 7, 3)
+    texts = [random_tokens(first + 26, seed) for seed, first in enumerate(firsts)]
+    expected = [expected_logits(oracle, text) for text in texts]
+    tables = [[3, 0, 6], [5, 1, 6], [2, 4, 6]]  # wider than needed, as a graph has them
+    run(network, [(texts[n][: firsts[n]], 0, tables[n]) for n in (1, 2)], [1, 2], wanted=[])
+    done = 0
+    for size in [*[1] * 6, 3, *[1] * 15, 2]:
+        spans = [slice(first + done, first + done + size) for first in firsts]
+        chunks = [(texts[n][span], span.start, tables[n]) for n, span in enumerate(spans)]
+        logits = run(network, chunks, range(3), is_fixed=size == 1)
+        assert_close(logits, torch.cat([expected[n][span] for n, span in enumerate(spans)]))
+        done += size
 
 
 def test_a_pass_that_wants_nothing_still_leaves_its_state(published, oracle):
@@ -192,7 +210,7 @@ def test_more_sequences_take_no_more_operators(published, count):
 
 
 def test_working_memory_does_not_grow_with_the_context(published, monkeypatch):
-    monkeypatch.setattr(step, "_SCORES_AT_ONCE", 1 << 16)
+    monkeypatch.setattr(packed, "_SCORES_AT_ONCE", 1 << 16)
     monkeypatch.setattr("model.compute.kernels.sparse._TILE", 1 << 16)
     network = build(published)
     network.allocate_kv(1, 1)

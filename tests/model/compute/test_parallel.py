@@ -22,6 +22,7 @@ from model.protocol import Launch, Place
 from tests.support.batches import make_batch
 from tests.support.deepseek_v4 import write_deepseek_v4
 from tests.support.exactness import random_tokens
+from tests.support.pictures import write_vision_text_side
 from tests.support.tiny_models import SHAPE, write_tiny_model
 
 DENSE = {"hidden_size": 64, "num_attention_heads": 8, "intermediate_size": 96}
@@ -143,7 +144,6 @@ def test_kv_is_written_and_read_on_every_rank(tmp_path, monkeypatch):
         ({"intermediate_size": 99}, 2, "MLPs, which are 99 wide: leave the setting out."),
         ({"model_type": "qwen3_moe", "num_experts": 6}, 4, "6 experts: choose 2 or 3 or 6."),
         ({"model_type": "qwen3_5"}, 2, "qwen3_5, which is no plain decoder and has no experts"),
-        ({"model_type": "smolvlm"}, 2, "smolvlm, which is no plain decoder and has no experts"),
     ],
 )
 def test_a_number_that_does_not_divide_the_model_is_refused_by_name(config, ranks, message):
@@ -151,3 +151,8 @@ def test_a_number_that_does_not_divide_the_model_is_refused_by_name(config, rank
         check_division({"model_type": "llama"} | SHAPE | config, ranks)
     assert str(refusal.value).startswith(f"--tensor-parallel {ranks} ")
     assert message in str(refusal.value)
+
+
+def test_smolvlm_is_refused_by_name(tmp_path):
+    with pytest.raises(StartupError, match=r"can't split smolvlm, .*: leave the setting out"):
+        check_division(write_vision_text_side(tmp_path, "smolvlm"), 2)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+import triton
 from torch import Tensor
 
 from model.architecture import Heads
@@ -23,8 +24,9 @@ from model.compute.kernels.backend import (
     Step,
 )
 from model.compute.kernels.reference import ReferenceBackend
+from model.compute.kernels.sinkhorn import Balance, Sinkhorn
 from model.compute.kernels.sparse import SparseKernels
-from model.compute.kernels.triton import sparse
+from model.compute.kernels.triton import sinkhorn, sparse
 from model.compute.kernels.triton.attention import attend
 from model.compute.kernels.triton.chip import Chip
 from model.compute.kernels.triton.experts import GroupedMixture
@@ -41,6 +43,10 @@ class TritonBackend:
         self.precision = precision
         self.device = device
         self._chip = chip
+        # On AMD, tensors under 2 GiB would get other code than a real pool: theirs would be
+        # checked at start-up, and its own compiled in the first request.
+        triton.knobs.amd.use_buffer_ops = False
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
     def unsplit(self) -> "TritonBackend":
         """One that attends as in a step so large that no keys are split."""
@@ -65,6 +71,9 @@ class TritonBackend:
 
     def sparse(self) -> SparseKernels:
         return SparseKernels(partial(sparse.sparse_attention, self._chip), sparse.index_scores)
+
+    def balance(self, settings: Sinkhorn) -> Balance:
+        return partial(sinkhorn.balance, settings)
 
     def reserve(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.uint8, device=self.device)

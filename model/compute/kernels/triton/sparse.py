@@ -13,6 +13,7 @@ from model.compute.kernels.triton.chip import Chip, ceiling, padded
 from model.compute.kernels.triton.softmax import LOG2_E, Parts, absorb, begin, finish
 
 _WIDTH_STEP = 32  # Triton specializes on numbers in a tuple, so widths are all multiples of this
+_SCANNED = tl.constexpr(1024)
 _INDEX_KEYS = 64
 _INDEX_SPAN = 512  # keys for one program, over which it keeps its token's queries
 
@@ -128,7 +129,8 @@ def _absorb_selection(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Splits take tiles in turn, since a token's entries may all lie at one end of its row."""
     columns = tl.arange(0, query.shape[1])[None, :]
-    for base in range(tl.program_id(2) * KEYS, width, tl.num_programs(2) * KEYS):
+    end = _named_width(indices, width)
+    for base in range(tl.program_id(2) * KEYS, end, tl.num_programs(2) * KEYS):
         chosen = tl.load(indices + base + tl.arange(0, KEYS)).to(tl.int64)
         named = (chosen >= 0)[:, None] & (columns < DIM)
         values = tl.load(entries + chosen[:, None] * DIM + columns, named, 0.0)
@@ -136,6 +138,17 @@ def _absorb_selection(
         scores = tl.where((chosen >= 0)[None, :], scores, float("-inf"))
         peak, total, mixed = absorb(peak, total, mixed, scores, values)
     return peak, total, mixed
+
+
+@triton.jit
+def _named_width(indices: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """From here on a row is padding, as most of it is in a graph that fits the longest context."""
+    end = 0
+    for base in range(0, width, _SCANNED):
+        along = base + tl.arange(0, _SCANNED)
+        named = tl.load(indices + along, along < width, -1) >= 0
+        end = tl.maximum(end, tl.max(tl.where(named, along + 1, 0)))
+    return end
 
 
 @triton.jit(do_not_specialize=["most"])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from model.compute.gpu.sampling import Order, fulfil, read
+from model.compute.gpu.sampling import Pick, fulfil, read
 from model.compute.sampler import Sampler, score
 from model.protocol import Constraint, SamplingParams, ThinkingBudget
 from tests.support.gpus import open_card
@@ -25,30 +25,30 @@ CHOICES = {
 }
 
 
-def on_device(logits, orders):
-    most = min(max(order.alternatives or 0 for order in orders), logits.shape[1])
-    rows = fulfil(logits.to(open_card().device, copy=True), orders, most).cpu().tolist()
-    return [read(row, order) for row, order in zip(rows, orders, strict=True)]
+def on_device(logits, picks):
+    most = min(max(pick.alternatives or 0 for pick in picks), logits.shape[1])
+    rows = fulfil(logits.to(open_card().device, copy=True), picks, most).cpu().tolist()
+    return [read(row, pick) for row, pick in zip(rows, picks, strict=True)]
 
 
-def on_host(logits, order):
-    row, token = logits.numpy().copy(), order.token
-    if order.allowed:
-        row[~bits(order.allowed, len(row))] = -np.inf
-    if order.sampler:
-        order.sampler.adjust(row)
-        token = order.sampler.draw(row, order.position)
-    return score(row, token, order.alternatives or 0)
+def on_host(logits, pick):
+    row, token = logits.numpy().copy(), pick.token
+    if pick.allowed:
+        row[~bits(pick.allowed, len(row))] = -np.inf
+    if pick.sampler:
+        pick.sampler.adjust(row)
+        token = pick.sampler.draw(row, pick.position)
+    return score(row, token, pick.alternatives or 0)
 
 
 def bits(mask, count):
     return np.unpackbits(np.frombuffer(mask, np.uint8), count=count, bitorder="little") == 1
 
 
-def random_order(chance, logits):
+def random_pick(chance, logits):
     vocab_size, alternatives = len(logits), chance.choice([None, 0, 3, 20])
     if chance.random() < 0.1:
-        return Order(token=chance.randrange(vocab_size), alternatives=alternatives or 0)
+        return Pick(token=chance.randrange(vocab_size), alternatives=alternatives or 0)
     settings = {name: chance.choice(values) for name, values in CHOICES.items()}
     likely = logits.topk(8).indices.tolist()
     params = SamplingParams(chance.getrandbits(64), **settings)
@@ -56,20 +56,20 @@ def random_order(chance, logits):
     for token in chance.choices(likely, k=chance.randrange(6)):
         sampler.accept(token)
     allowed = chance.choice([None, None, b"\x00\x03", b"\x01" + chance.randbytes(vocab_size)])
-    return Order(sampler, chance.randrange(10**6), allowed, alternatives=alternatives)
+    return Pick(sampler, chance.randrange(10**6), allowed, alternatives=alternatives)
 
 
 @pytest.mark.parametrize(("vocab_size", "rows"), [(13, 60), (301, 1), (301, 100), (2500, 100)])
 def test_the_device_draws_and_scores_as_the_host_does(vocab_size, rows):
     chance = random.Random(vocab_size)
     logits = torch.randn(100, vocab_size, generator=torch.Generator().manual_seed(0)) * 2
-    orders = [random_order(chance, row) for row in logits]
+    picks = [random_pick(chance, row) for row in logits]
     spans = [slice(first, first + rows) for first in range(0, 100, rows)]
-    drawn = [each for span in spans for each in on_device(logits[span], orders[span])]
-    for row, order, ours in zip(logits, orders, drawn, strict=True):
-        actual, expected = ours.checked(), on_host(row, order)
+    drawn = [each for span in spans for each in on_device(logits[span], picks[span])]
+    for row, pick, ours in zip(logits, picks, drawn, strict=True):
+        actual, expected = ours.checked(), on_host(row, pick)
         assert actual.token == expected.token
-        if order.alternatives is not None:
+        if pick.alternatives is not None:
             assert actual.logprob == pytest.approx(expected.logprob, abs=1e-4)
             # Where a penalty dwarfs the rest, they all have the lowest logprob, in any order.
             told_apart = [[a for a in s.alternatives if a[1] > -9999] for s in (actual, expected)]
@@ -83,7 +83,7 @@ def test_the_device_draws_and_scores_as_the_host_does(vocab_size, rows):
 def test_ties_at_a_cut_all_stay(cut):
     logits = torch.tensor([[0.0, 1.0, 1.0, 1.2, 1.0, 0.5]]).repeat(80, 1)
     sampler = Sampler(SamplingParams(1, **cut), 0, 6, [])
-    drawn = on_device(logits, [Order(sampler, position) for position in range(80)])
+    drawn = on_device(logits, [Pick(sampler, position) for position in range(80)])
     assert {each.checked().token for each in drawn} == {1, 2, 3, 4}
 
 
@@ -96,12 +96,12 @@ def test_a_row_that_cannot_be_drawn_from_fails_alone(temperature, value, allowed
     logits = torch.randn(3, 300, generator=torch.Generator().manual_seed(0))
     logits[1, 299] = value
     sampler = Sampler(SamplingParams(1, temperature, top_k=9, top_p=0.9), 0, 300, [])
-    orders = [Order(sampler, 5, mask, alternatives=2) for mask in (None, allowed, None)]
-    drawn = on_device(logits, orders)
+    picks = [Pick(sampler, 5, mask, alternatives=2) for mask in (None, allowed, None)]
+    drawn = on_device(logits, picks)
     with pytest.raises(ValueError, match=cause):
         drawn[1].checked()
     for row in (0, 2):
-        assert drawn[row].checked().token == on_host(logits[row], orders[row]).token
+        assert drawn[row].checked().token == on_host(logits[row], picks[row]).token
 
 
 def test_a_guides_bits_allow_what_it_does_not_restrict(tmp_path):

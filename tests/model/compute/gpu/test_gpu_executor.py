@@ -18,7 +18,7 @@ from tests.support.deepseek_v4 import QUANTIZED, TINY, write_deepseek_v4
 from tests.support.gpus import REAL, open_card, triton_backend
 from tests.support.plans import Driver, admission
 from tests.support.random_weights import RandomWeights
-from tests.support.real_shapes import QWEN3_8B, random_network
+from tests.support.real_shapes import TOY, random_network
 from tests.support.simulated_card import SimulatedCard
 from tests.support.tiny_models import write_tiny_model
 
@@ -26,8 +26,6 @@ BLOCKS = 12
 PROMPT = random.Random(0).choices(range(280), k=40)
 SAMPLED = {"seed": 3, "temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.2, "logprobs": 2}
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "hidden_size": 32}
-ONE_LAYER = QWEN3_8B | SMALL | {"vocab_size": 280, "num_hidden_layers": 1, "intermediate_size": 32}
-ONE_LAYER |= {"max_position_embeddings": 256}
 simulated = pytest.mark.skipif(REAL, reason="needs the simulated card's controls")
 
 
@@ -89,10 +87,9 @@ def write(folder, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "has_graphs"),
-    [("qwen3", True), ("gpt_oss", True), pytest.param("deepseek_v4", False, marks=pytest.mark.e2e)],
+    "family", ["qwen3", "gpt_oss", pytest.param("deepseek_v4", marks=pytest.mark.e2e)]
 )
-def test_a_model_says_what_it_says_on_the_cpu(tmp_path, family, has_graphs):
+def test_a_model_says_what_it_says_on_the_cpu(tmp_path, family):
     write(tmp_path, family)
     ours, twin = (
         build_network(read_json(tmp_path / "config.json"), Weights(tmp_path), backend)
@@ -101,15 +98,15 @@ def test_a_model_says_what_it_says_on_the_cpu(tmp_path, family, has_graphs):
     executor = GpuExecutor(ours, card := open_card(), graph_sizes=(4,))
     assert_same_conversation(converse(driver_for(ours, executor)), converse(driver_for(twin)))
     (note,) = executor.notes
-    assert ("are replayed as graphs" if has_graphs else "no graph can hold") in note.text
-    assert REAL or card.replays == (2 + 2 if has_graphs else 0)
+    assert "are replayed as graphs" in note.text
+    assert REAL or card.replays == 2 + 2  # to check the graph, and to decode
 
 
 @pytest.fixture
 def network():
     """Torch's kernels, which are quicker than the interpreter's, where the card can run them."""
     backend = triton_backend(torch.float32) if REAL else ReferenceBackend(torch.float32)
-    return random_network(ONE_LAYER, backend)
+    return random_network(TOY, backend)
 
 
 @pytest.fixture
@@ -118,7 +115,7 @@ def driver(network):
 
 
 def test_padding_writes_only_to_the_spare_block():
-    network = random_network(ONE_LAYER, triton_backend(torch.float32, 0))
+    network = random_network(TOY, triton_backend(torch.float32, 0))
     driver = driver_for(network, GpuExecutor(network, open_card(), graph_sizes=(2,)))
     driver.admit(admission(0, [7]))
     with torch.inference_mode():
@@ -136,9 +133,9 @@ def test_a_wrong_graph_is_reported_and_not_used():
             run()
             return lambda: None
 
-    network = random_network(ONE_LAYER, triton_backend(torch.float32, 0))
+    network = random_network(TOY, triton_backend(torch.float32, 0))
     executor = GpuExecutor(network, Forgetful(), graph_sizes=(1,))
-    twin = random_network(ONE_LAYER, ReferenceBackend(torch.float32))
+    twin = random_network(TOY, ReferenceBackend(torch.float32))
     replies = []
     for driver in (driver_for(network, executor), driver_for(twin)):
         driver.admit(admission(0, [7], **SAMPLED))
@@ -159,7 +156,7 @@ def recording_rank(monkeypatch, backend, card, failed_vote):
 
     monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
     rank = Rank(0, 2)
-    network = build_network(ONE_LAYER, RandomWeights(card.device), backend, rank=rank)
+    network = build_network(TOY, RandomWeights(card.device), backend, rank=rank)
     executor = GpuExecutor(network, card, graph_sizes=(1, 2), rank=rank)
     executor.allocate(BLOCKS, 0)
     return executor.notes, sums
@@ -171,7 +168,8 @@ def test_a_rank_whose_twin_waits_leaves_no_other_in_a_sum(monkeypatch):
     (other,), sums = recording_rank(monkeypatch, triton_backend(torch.float32, 0), open_card(), 1)
     assert its_sums == sums == [(2, 32), (2, 32), (1,)]
     assert own.text.endswith("waits for the device).")
-    assert other == Note("Decode is slower, as no graph can hold this model (on another rank).")
+    warning = "Decode is slower, as no graph can hold this model (on another rank)."
+    assert other == Note(warning, is_warning=True)
 
 
 @simulated
@@ -189,7 +187,7 @@ def test_no_rank_replays_a_graph_that_another_failed_to_record(monkeypatch):
 
 
 def test_a_wait_in_the_first_pass_alone_costs_no_graph():
-    network = random_network(ONE_LAYER, triton_backend(torch.float32, 0))
+    network = random_network(TOY, triton_backend(torch.float32, 0))
 
     def first_pass(batch):
         del network.forward
@@ -213,7 +211,7 @@ def test_a_fault_of_the_device_is_not_taken_for_a_lack_of_graphs(network):
 def test_a_step_makes_one_transfer_to_the_host(driver, monkeypatch):
     transfers, to_host = [], torch.Tensor.cpu
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: transfers.append(x.shape) or to_host(x))
-    monkeypatch.setattr("model.compute.gpu.executor._LOGIT_ROWS", 16)
+    monkeypatch.setattr("model.compute.gpu.sampling.LOGIT_ROWS", 16)
     converse(driver)
     assert len(transfers) == 4
     assert max(shape[1] for shape in transfers) < 10
@@ -276,27 +274,14 @@ def test_running_out_of_memory_on_an_image_fails_its_request_alone(driver, netwo
 
 @simulated
 def test_kv_gets_what_a_step_leaves_of_the_free_memory(network):
-    def kv_memory(free, asked=None):
-        return GpuExecutor(network, SimulatedCard(free, peak=4 << 30), 16).kv_memory(asked)
+    def kv_memory(free, asked=None, graph_sizes=()):
+        card = SimulatedCard(free, peak=4 << 30)
+        return GpuExecutor(network, card, 16, graph_sizes).kv_memory(asked)
 
     assert kv_memory(20 << 30) == (14 << 30) - network.block_bytes
+    assert kv_memory(20 << 30, graph_sizes=(2,)) == (10 << 30) - network.block_bytes
     assert kv_memory(20 << 30, asked=1 << 30) == 1 << 30
     with pytest.raises(StartupError, match=r"--kv-memory 15\.0 GiB: the weights leave 14\.0"):
         kv_memory(20 << 30, asked=15 << 30)
     with pytest.raises(StartupError, match="no GPU memory for KV"):
         kv_memory(6 << 30)
-
-
-@simulated
-def test_steps_shrink_until_one_fits(network, monkeypatch):
-    def forward(batch):
-        if len(batch.tokens) > 70:
-            raise torch.OutOfMemoryError("out of memory")
-        return type(network).forward(network, batch)
-
-    network.forward = forward
-    with pytest.raises(torch.OutOfMemoryError):
-        GpuExecutor(network, SimulatedCard()).kv_memory(None)
-    monkeypatch.setattr("model.compute.gpu.executor._FEWEST_STEP_TOKENS", 16)
-    (executor := GpuExecutor(network, SimulatedCard())).kv_memory(None)
-    assert executor.max_step_tokens == 64

@@ -37,7 +37,7 @@ def machine(monkeypatch):
     ("lacking", "quantize", "cause", "warns"),
     [
         ({"build": None}, "auto", "built for CPUs", False),
-        ({"gpu": False}, "int8", "sees no GPU", False),
+        ({"gpu": False}, "int8", "that the driver runs CUDA 13.0", False),
         ({"triton": False}, "auto", "Triton is not installed", True),
         ({"bfloat16": False}, "none", "Tesla T4 has no bfloat16", True),
         ({}, "int4", "--quantize int4 is for CPUs", True),

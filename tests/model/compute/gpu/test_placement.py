@@ -83,12 +83,15 @@ def test_decode_needs_nothing_of_the_host(tmp_path, family):
 
 
 @torch.inference_mode()
-def test_deepseek_v4_moves_what_it_works_out_on_the_host(tmp_path):
-    layers = {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "hc_sinkhorn_iters": 1}
+def test_deepseek_v4_moves_what_the_host_works_out_and_needs_none_of_it_in_a_graph(tmp_path):
+    layers = {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0]}
     write_deepseek_v4(tmp_path, TINY | QUANTIZED | layers)
     network = load(tmp_path)
     with Strict():
         assert network.logits(network.forward(batch_of([(0, 130), (0, 1)]))).is_meta
+    batch = upload_batch(replace(batch_of([(130, 1), (0, 1)]), is_fixed=True), META)
+    with Strict(as_graph=True):
+        assert network.logits(network.forward(batch)).is_meta
 
 
 @torch.inference_mode()

@@ -6,13 +6,17 @@ import pytest
 import torch
 
 from model.architecture import Heads
+from model.compute.deepseek_v4.kernels import open_balance
 from model.compute.gpu.transfer import upload_batch
 from model.compute.kernels import sparse
 from model.compute.kernels.backend import Activation, Attention, Expert, Norm, Step
 from model.compute.kernels.reference import ReferenceBackend
+from model.deepseek_v4 import Sizes
 from tests.support.batches import make_batch
+from tests.support.deepseek_v4 import TINY
 from tests.support.gpus import assert_rows_close, triton_backend
 from tests.support.random_weights import random_matrix
+from tests.support.real_shapes import batch_of, random_network
 
 pytestmark = pytest.mark.e2e  # for the interpreter's time
 ATTENTION = Attention(
@@ -60,6 +64,10 @@ def indexer(backend, there):
     return sparse.sparse_kernels(backend).index_scores(*map(there, given + places))
 
 
+def balance(backend, there):
+    return open_balance(backend, Sizes())(there(torch.randn(2, 4, 4)))
+
+
 def warnings_of(use):
     """The result must be right, whatever computed it."""
     from model.compute.gpu.checked import CheckedBackend
@@ -73,7 +81,9 @@ def warnings_of(use):
     return warnings
 
 
-@pytest.mark.parametrize("use", [blocks, product, head, experts, sparse_attention, indexer])
+@pytest.mark.parametrize(
+    "use", [blocks, product, head, experts, sparse_attention, indexer, balance]
+)
 def test_sound_kernels_pass(use):
     assert warnings_of(use) == []
 
@@ -103,6 +113,7 @@ def refused(launch):
         (experts, ["experts.activate"], a_tenth_too_large, "experts", "off by 0.1"),
         (sparse_attention, ["sparse.sparse_attention"], not_a_number, "sparse attention", "nan"),
         (indexer, ["sparse.index_scores"], a_tenth_too_large, "indexer", "off by 0.1"),
+        (balance, ["sinkhorn.balance"], not_a_number, "Sinkhorn", "nan"),
         (
             blocks,
             ["rowwise.rms_norm", "backend.rms_norm"],
@@ -122,3 +133,21 @@ def test_a_faulty_kernel_is_named_once_and_replaced(
     (warning,) = warnings_of(use)
     assert warning.startswith(f"The {kernel} kernel failed its check")
     assert cause in warning
+
+
+def test_deepseek_v4s_kernels_are_checked_as_it_loads(monkeypatch):
+    from model.compute.gpu import trials
+    from model.compute.gpu.checked import CheckedBackend
+
+    tried = []
+    for name in [name for name in vars(trials) if name.startswith("try_")]:
+        monkeypatch.setattr(trials, name, lambda *arguments, name=name: tried.append(name))
+    backend = CheckedBackend(triton_backend(torch.bfloat16), pytest.fail)
+    network = random_network(TINY | {"num_hidden_layers": 1, "compress_ratios": [4, 0]}, backend)
+    assert {"try_sparse_attention", "try_index_scores", "try_balance"} <= set(tried)
+    tried.clear()
+    network.allocate_kv(2, 1)
+    with torch.inference_mode():
+        for position in (0, 40):  # with no entries, and with more than the indexer keeps
+            network.forward(batch_of([(position, 1)]))
+    assert tried == []

@@ -12,6 +12,7 @@ from model.compute.kernels import sparse
 from model.compute.kernels.backend import BLOCK_SIZE, Activation, Attention, Expert, Norm, Step
 from model.compute.kernels.compact import Compact
 from model.compute.kernels.reference import ReferenceBackend
+from model.compute.kernels.sinkhorn import Sinkhorn, plain_balance
 from tests.support.batches import make_batch
 from tests.support.gpus import assert_rows_close, triton_backend
 from tests.support.random_weights import Encoded, random_matrix
@@ -205,11 +206,11 @@ def test_pairs_are_grouped_across_tiles(monkeypatch):
 def test_sparse_attention_matches_its_twin(precision, heads, dim, processors):
     queries, sinks = torch.randn(3, heads, dim), torch.randn(heads)
     selections = []
-    for width in (70, 0, 8):
+    for width in (70, 0, 8, 1100):
         entries = torch.randn(30, dim).to(precision)
         entries[0] = torch.nan  # no index names it
         indices = torch.randint(1, 30, (3, width)).masked_fill(torch.rand(3, width) < 0.3, -1)
-        indices[1] = -1
+        indices[1] = indices[:, 70:1030] = indices[2, 40:] = -1
         selections.append(sparse.Selection(entries, indices))
     backend = triton_backend(precision, processors)
     there = backend.device
@@ -229,3 +230,11 @@ def test_the_indexer_matches_its_twin(precision, page_size):
     actual = backend.sparse().index_scores(*(each.to(backend.device) for each in given)).cpu()
     assert torch.equal(actual.isneginf(), expected.isneginf())
     assert_rows_close(*(x.nan_to_num(torch.nan, neginf=0) for x in (actual, expected)), precision)
+
+
+@pytest.mark.parametrize(("size", "rounds"), [(4, 20), (3, 2), (1, 1)])
+def test_balancing_matches_its_twin(size, rounds):
+    sinkhorn, backend = Sinkhorn(size, rounds, 1e-2), triton_backend(BF16)
+    scores = (100 + 3 * torch.randn(19, 5 + size * size))[:, 5:].view(-1, size, size)
+    actual = backend.balance(sinkhorn)(scores.to(backend.device))
+    assert_rows_close(actual, plain_balance(sinkhorn, scores.device)(scores), FP32)

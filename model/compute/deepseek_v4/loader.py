@@ -28,7 +28,7 @@ def stored_name(weights: Weights, name: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Checkpoint:
+class Loader:
     weights: Weights
     backend: Backend[Any, Any]
     norm_epsilon: float
@@ -38,7 +38,7 @@ class Checkpoint:
     def device(self) -> torch.device:
         return self.backend.device
 
-    def under(self, name: str) -> "Checkpoint":
+    def under(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def matrix(self, name: str, outputs: int, inputs: int) -> StoredTensor:
