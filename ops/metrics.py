@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter as Tally
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import accumulate, pairwise
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -23,6 +23,7 @@ from wire.events import Completed, Failed, Started, Usage
 from wire.openapi import Operation
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_UNNAMED = ""  # such a key's owner is its digest, against which guesses could be tried
 _ABORT_CAUSES: dict[type[errors.ApiError], str] = {
     errors.ClientGone: "client",
     errors.RequestTimeout: "slow_reader",
@@ -51,13 +52,16 @@ class _Histogram:
 
 
 class Metrics(Collector):
-    def __init__(self, routes: Routes) -> None:
+    def __init__(self, routes: Routes, key_names: Collection[str]) -> None:
         self._routes = routes
+        self._key_names = key_names
         self._first_token, self._between_tokens = _Histogram(), _Histogram()
         self._statuses, self._repairs = Tally[str](), Tally[str]()
         self._aborts = Tally(dict.fromkeys(_ABORT_CAUSES.values(), 0))
-        self._prompt, self._cached, self._output = Tally[str](), Tally[str](), Tally[str]()
-        self._requests = Tally[str]()
+        # A series that first appears at 1 shows no increase, so each is there from the start.
+        unused = dict.fromkeys([*key_names, _UNNAMED], 0)
+        self._requests, self._prompt = Tally(unused), Tally(unused)
+        self._cached, self._output = Tally(unused), Tally(unused)
         self._proposed = self._accepted = 0
 
     def route(self) -> Route:
@@ -67,7 +71,8 @@ class Metrics(Collector):
         return Operation("GET", "/metrics", "Metrics for Prometheus"), metrics
 
     def observe(self, job: Job) -> None:
-        trace, owner = job.trace, job.caller.owner
+        trace = job.trace
+        owner = job.caller.owner if job.caller.owner in self._key_names else _UNNAMED
         self._first_token.observe(time - job.arrived for time in trace.output_times[:1])
         self._between_tokens.observe(b - a for a, b in pairwise(trace.output_times))
         self._repairs.update(trace.repairs)
@@ -89,7 +94,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         pipeline = self._routes.pipeline
-        yield Gauge("tercet_requests", "Requests in the pipeline.", len(pipeline.jobs))
+        yield Gauge("tercet_requests_in_flight", "Requests in the pipeline.", len(pipeline.jobs))
         yield from self._of_ended_requests()
         if isinstance(pipeline.engine, LocalEngine):
             now = pipeline.engine.statistics()
@@ -101,8 +106,8 @@ class Metrics(Collector):
             running = sum(Mark.FIRST_TOKEN in job.trace.marks for job in pipeline.jobs)
             waiting, usage = len(pipeline.jobs) - running, 0
         for name, help, value in (
-            ("num_requests_running", "As tercet_running.", running),
-            ("num_requests_waiting", "As tercet_waiting.", waiting),
+            ("num_requests_running", "As tercet_replies_running.", running),
+            ("num_requests_waiting", "As tercet_replies_waiting.", waiting),
             ("kv_cache_usage_perc", "The share of KV that live requests hold, 0 to 1.", usage),
         ):
             gauge = Gauge(f"vllm:{name}", help, labels=["model_name"])
@@ -113,7 +118,7 @@ class Metrics(Collector):
         yield _by("status", "tercet_requests_ended", "Requests that have ended.", self._statuses)
         yield _by("cause", "tercet_aborts", "Requests that were cut short.", self._aborts)
         yield _by("kind", "tercet_repairs", "Malformed output that was repaired.", self._repairs)
-        yield _by("key", "tercet_key_requests", "Requests that have ended.", self._requests)
+        yield _by("key", "tercet_key_requests", "Ended requests, by key.", self._requests)
         yield _by("key", "tercet_prompt_tokens", "Prompt tokens, cached or not.", self._prompt)
         yield _by("key", "tercet_cached_tokens", "Prompt tokens from the cache.", self._cached)
         yield _by("key", "tercet_output_tokens", "Tokens in replies.", self._output)
@@ -135,8 +140,8 @@ def _usage(trace: Trace) -> Usage:
 
 def _of_local_engine(now: EngineStatistics) -> Iterator[Metric]:
     scheduler, cache = now.scheduler, now.scheduler.cache
-    yield Gauge("tercet_running", "Replies that hold KV.", scheduler.running)
-    yield Gauge("tercet_waiting", "Replies in the queue.", scheduler.waiting)
+    yield Gauge("tercet_replies_running", "Replies that hold KV.", scheduler.running)
+    yield Gauge("tercet_replies_waiting", "Replies in the queue.", scheduler.waiting)
     yield Gauge("tercet_kv_blocks", "KV blocks in all.", cache.blocks)
     yield Gauge("tercet_kv_blocks_held", "KV blocks of live requests.", cache.held_blocks)
     yield Gauge("tercet_kv_blocks_idle", "KV blocks kept for their prefix.", cache.idle_blocks)

@@ -90,7 +90,7 @@ class Service:
         self.routes = Routes(keep_alive=settings.keep_alive)
         self.storage = storage_for(settings)
         self.sockets = Gate(self.routes, self.storage.turns, settings.max_sockets)
-        self._metrics = Metrics(self.routes)
+        self._metrics = Metrics(self.routes, key_names=settings.api_keys)
         self.console = ConsoleActor(settings)
         keys = Keys.of(settings.api_key, settings.api_keys)
         access = Access(keys, settings.allowed_origins, settings.allow_keyless)

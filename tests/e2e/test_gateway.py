@@ -56,7 +56,7 @@ class Setup:
 
     def is_working(self):
         if self.engine == "tercet":
-            return self.upstream.metric("tercet_running") > 0
+            return self.upstream.metric("tercet_replies_running") > 0
         return any(slot["is_processing"] for slot in get(self.upstream, "/slots").json())
 
     def endless(self):

@@ -56,7 +56,12 @@ def server():
 def hang_up(server, connection, held=0):
     before = server.log.count(" 499 ")
     connection.close()
-    until(lambda: server.metric("tercet_running") == held and not server.metric("tercet_waiting"))
+    until(
+        lambda: (
+            server.metric("tercet_replies_running") == held
+            and not server.metric("tercet_replies_waiting")
+        )
+    )
     assert bool(server.metric("tercet_kv_blocks_held")) == bool(held)
     assert server.log.count(" 499 ") == before + 1
 
@@ -81,9 +86,9 @@ def test_a_hang_up_in_decode_frees_its_kv(server, path, streamed):
 
 def test_a_hang_up_in_the_queue_and_one_of_three_siblings(server):
     siblings = send(server, CHAT, chat("Hi", n=3, ignore_eos=True))
-    until(lambda: server.metric("tercet_running") == 3)
+    until(lambda: server.metric("tercet_replies_running") == 3)
     queued = send(server, CHAT, chat("Hello"))
-    until(lambda: server.metric("tercet_waiting") == 1)
+    until(lambda: server.metric("tercet_replies_waiting") == 1)
     hang_up(server, queued, held=3)
     hang_up(server, siblings)
 
@@ -159,7 +164,7 @@ def test_ctrl_c_does_not_wait_for_a_client_that_has_stopped_reading():
         stalled.connect(("127.0.0.1", server.port))
         stalled.sendall(raw_post("/v1/completions", body))
         until(lambda: server.metric("tercet_computed_tokens_total") >= 8 * 400, seconds=200)
-        until(lambda: not server.metric("tercet_running"))
+        until(lambda: not server.metric("tercet_replies_running"))
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(30) == 0 and "Traceback" not in server.log
 

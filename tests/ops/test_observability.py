@@ -10,6 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from actors.journal import log_request
+from actors.upstream.link import Unreachable
 from ops.logs import JsonFormatter, PlainFormatter
 from tests.support.harness import assert_nothing_left, eventually, scripted_server, tiny_text_model
 from tests.support.http import BODIES, post_and_hold
@@ -57,6 +58,25 @@ async def test_metrics_follow_requests_the_cache_and_aborts(worker):
         after["tercet_aborts_total", "client"] == after["tercet_requests_ended_total", "499"] == 1
     )
     assert after["tercet_time_to_first_token_seconds_bucket", "+Inf"] == 3
+
+
+async def test_usage_starts_at_zero_and_tells_nothing_of_an_unnamed_key(worker):
+    async with scripted_server(worker, api_key="secret", api_keys={"idle": "other"}) as server:
+        await server.client.post("/v1/completions", json={"model": "m", "prompt": "?"}, headers=KEY)
+        await assert_nothing_left(server.pipeline, worker)
+        usage = {k[1]: n for k, n in (await scrape(server)).items() if "key_requests" in k[0]}
+    assert usage == {"idle": 0, "": 1}
+
+
+async def test_a_narrower_kind_of_error_has_the_cause_of_its_kind(worker):
+    async with scripted_server(worker) as server:
+        socket = await post_and_hold(server.port, "/v1/completions", BODIES["/v1/completions"])
+        await eventually(lambda: server.pipeline.jobs)
+        (job,) = server.pipeline.jobs
+        job.abort(Unreachable("Gone."))
+        await assert_nothing_left(server.pipeline, worker)
+        await socket.aclose()
+        assert (await scrape(server))["tercet_aborts_total", "unavailable"] == 1
 
 
 async def test_the_manual_lists_every_metric(worker):

@@ -111,7 +111,7 @@ class Soak:
 
     def hold_streams(self, count):
         def while_open():
-            return self._server.metric("tercet_running"), self._process.memory_info().rss
+            return self._server.metric("tercet_replies_running"), self._process.memory_info().rss
 
         self._settle()
         before = self._process.memory_info().rss
