@@ -111,6 +111,14 @@ async def test_a_request_with_no_limit_gets_the_cap(clock, worker, path):
         assert list(map(said, await client.lines(batch["output_file_id"]))) == ["on on ", "on " * 3]
 
 
+async def test_a_limit_that_was_saved_with_a_point_is_a_whole_number(clock, worker, path):
+    entries = [anthropic_entry(id, "forever", max_tokens=n) for id, n in (("a", 6.0), ("b", 6.5))]
+    async with storing(worker, path) as client:
+        results = await client.results(await client.submit(entries))
+    assert said(results["a"]) == "on on "
+    assert "max_tokens" in results["b"]["result"]["error"]["error"]["message"]
+
+
 async def test_expiry_keeps_what_finished_and_comes_before_a_cancel(clock, worker, path):
     async with storing(worker, path, BatchLimits(concurrency=1, expiry=5)) as client:
         id = await client.submit(

@@ -91,6 +91,11 @@ def test_an_indented_array_is_one_problem_and_not_one_a_line():
     assert problem.endswith("JSONL has one whole object on each line")
 
 
+@pytest.mark.parametrize("line", [b"# my requests", b"```json"])
+def test_a_line_that_is_no_request_at_all_says_what_a_line_is(line):
+    assert problems(line)[0].endswith("JSONL has one whole object on each line")
+
+
 def test_a_line_too_long_to_be_a_request_is_named(monkeypatch):
     monkeypatch.setattr("wire.batches.jsonl.MAX_LINE", 500)
     data = jsonl([openai_entry("a", "x" * 500), openai_entry("b")])
