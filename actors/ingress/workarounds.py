@@ -215,7 +215,8 @@ def _seat_each_connection() -> None:
     async def patched(self: TCPServer) -> None:
         capacity: Capacity | None = self.state.get(CAPACITY)
         if capacity is None:  # another app's server, in the same process
-            return await run(self)
+            await run(self)
+            return
         idle_seconds = self.config.keep_alive_timeout + 1  # where hypercorn's runs, it goes first
         seat = Seat(_transport(self).socket.close, idle_seconds)
         self.state = ConnectionState(self.state | {SEAT: seat})

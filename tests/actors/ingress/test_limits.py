@@ -248,7 +248,8 @@ async def test_a_body_that_nobody_reads_is_not_held(text, clock, tmp_path, metho
         bodies = []
         host.app.before_request(lambda: bodies.append(current_request().body))
         stream = host.dial(trio.testing.lockstep_stream_pair)
-        await stream.send_all(head.encode() + bytes(2**22))
+        with trio.fail_after(1):
+            await stream.send_all(head.encode() + bytes(2**22))
         await trio.sleep(1)
         assert [len(body._data) for body in bodies] == [0]
         await stream.aclose()
