@@ -16,7 +16,9 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.e2e.test_agents import Claude, Codex
 from tests.support import fleet
+from tests.support.agents import Sandbox
 from tests.support.http import frames
 from tests.support.postgres import postgres_cluster
 from tests.support.processes import Child, served, until
@@ -27,7 +29,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 ALONE = "another key, with a cache of its own"
-CONTEXT = 1024
+CONTEXT = 2048
 STORY = "The keeper climbed the stairs, lit the lamp, and watched the ships go by. " * 3
 _topics = itertools.count()
 
@@ -78,6 +80,7 @@ def pair(smollm2_135m, tmp_path_factory):
         }
         options = [smollm2_135m, "--served-model-name=smol", "--quantize=none", "--dtype=float32"]
         options += ["--threads=1", f"--context-length={CONTEXT}", "--kv-memory=256MiB"]
+        options += ['--defaults={"top_k": 1}']  # for the agents
         prefill = stack.enter_context(served(*options, "--role=prefill", env=variables))
         role = ("--role=decode", f"--peers={prefill.url}")
         decode = stack.enter_context(served(*options, *role, env=variables))
@@ -172,7 +175,7 @@ def test_the_kv_that_moved_gives_the_same_logprobs(pair):
 @pytest.mark.parametrize("path", PATHS)
 def test_disaggregated_errors_are_the_single_servers(pair, path, stream):
     for cause, body in [
-        ("prompt is too long", body_of(path, STORY * 30, stream=stream)),
+        ("prompt is too long", body_of(path, STORY * 60, stream=stream)),
         ("temperature", body_of(path, "Hi", stream=stream, temperature=-1)),
     ]:
         reply = pair.post("disaggregated", path, body)
@@ -265,6 +268,27 @@ def test_a_follow_up_reaches_the_replica_that_has_its_cache(pair, front, path, h
     for index in (1, 0, 0):  # an order that taking turns would not match
         home, cached = ask(openings[index], "I see.", "Go on.")
         assert home == homes[index] and cached > 100
+
+
+@pytest.mark.parametrize("agent", [Claude(), Codex()], ids=lambda agent: agent.name)
+def test_a_real_agents_follow_up_does_too(pair, agent, tmp_path):
+    def turn(prompt, *arguments):
+        """Return each of its requests' replica, prompt tokens and cached tokens."""
+        seen = [len(replica.log) for replica in pair.replicas]
+        done = sandbox.ask(agent.name, prompt, *arguments)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return until(
+            lambda: [
+                (replica.url, int(tokens), int(cached))
+                for replica, start in zip(pair.replicas, seen, strict=True)
+                for tokens, cached in re.findall(r"prompt=(\d+) cached=(\d+)", replica.log[start:])
+            ]
+        )
+
+    sandbox = Sandbox(tmp_path, pair.fronts["routed"].url, {"TERCET_API_KEY": fleet.KEY})
+    (home, first_prompt, _), *_ = turn("Say hello.")
+    for replica, _, cached in turn("Say goodbye.", *agent.resume):
+        assert replica == home and cached >= 0.95 * first_prompt > 500
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])

@@ -11,7 +11,7 @@ from websockets.sync.client import connect
 
 from tests.e2e.test_agents import CONTEXT, Claude, Codex, QwenXml, Session, in_turn, scripted
 from tests.support import fleet
-from tests.support.agents import UNATTENDED, Sandbox, launch
+from tests.support.agents import Sandbox
 from tests.support.harness import scripted_server_thread
 from tests.support.postgres import postgres_cluster
 from tests.support.processes import until
@@ -63,17 +63,13 @@ def requests_at(replicas):
 def test_an_agents_conversation_stays_with_its_cache(farm, syntax, agent, front, tmp_path):
     prefills, decodes, fronts = farm
     steps = [syntax.reply("More.", calls=syntax.calls(agent.shell(f"expr {n}"))) for n in range(3)]
-    tell(decodes, in_turn(*steps, syntax.reply("Enough.", "Done."), syntax.reply("It is.", "Yes.")))
+    tell(decodes, in_turn(*steps, syntax.reply("Enough.", "Done.")))
     tell(prefills, syntax.reply("Unsaid.", "Unsaid."))
     sandbox = Sandbox(tmp_path, fronts[front].url, {"TERCET_API_KEY": fleet.KEY})
-    runs, requests = [(["Count."], "Done.")], 4
-    if front == "haproxy":  # that a resumed session keeps its name is up to the agent alone
-        runs, requests = [*runs, ([*agent.resume, "Is it done?"], "Yes.")], 5
-    for arguments, answer in runs:
-        done = sandbox.run(launch(agent.name, *UNATTENDED[agent.name], *arguments), timeout=60)
-        assert done.stdout.strip() == answer, done.stdout + done.stderr
-    assert requests_at(decodes) == [0, requests]
-    assert requests_at(prefills) == [0, requests if front == "disaggregated" else 0]
+    done = sandbox.ask(agent.name, "Count.", timeout=60)
+    assert done.stdout.strip() == "Done.", done.stdout + done.stderr
+    assert requests_at(decodes) == [0, 4]
+    assert requests_at(prefills) == [0, 4 if front == "disaggregated" else 0]
     for home in (replica for replica in (*prefills, *decodes) if replica.worker.prompts):
         assert min(Session(agent, syntax, home, sandbox).cache_shares()) >= 0.95
     if front == "disaggregated":
