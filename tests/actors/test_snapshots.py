@@ -66,12 +66,14 @@ async def test_requests_that_arrive_together_compute_their_system_text_once(text
     assert worker.computed_tokens == prompt.system_end + 5 * own
 
 
-@pytest.mark.parametrize("num_states", [0, 16])
+@pytest.mark.parametrize(("num_states", "in_flight"), [(0, 1), (16, 1), (16, 2), (3, 3)])
 async def test_nobody_waits_for_a_prompt_whose_reader_has_stopped(
-    text, clock, monkeypatch, num_states
+    text, clock, monkeypatch, num_states, in_flight
 ):
     monkeypatch.setattr("actors.job.CREDIT", 2)
-    worker = ScriptedWorker(text, "Fine.", num_states=num_states, step_seconds=0.01)
+    worker = ScriptedWorker(
+        text, "Fine.", num_states=num_states, plans_in_flight=in_flight, step_seconds=0.01
+    )
     # The short prompt's reply uses up the credit before the long one is computed.
     two_prompts = Request((RawText("Hi"), RawText(PROSE)))
     async with (

@@ -39,8 +39,9 @@ def test_a_seed_replays_step_for_step(text, seed):
         (BlockPool, "release", lambda self, block: None),
         (Batch, "lose_worker", lambda self, blame: []),
         (Sequence, "lose_worker", lambda self: setattr(self, "workers_lost", 3)),
+        (Batch, "_enter_by_force", lambda self, sequence, reuse, now: self._enter(sequence, reuse)),
     ],
-    ids=["a leak", "a deadlock", "an innocent blamed"],
+    ids=["a leak", "a deadlock", "an innocent blamed", "a wait for a slow reader"],
 )
 def test_a_planted_fault_is_found(text, monkeypatch, owner, method, faulty):
     monkeypatch.setattr(owner, method, faulty)
