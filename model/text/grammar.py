@@ -4,16 +4,18 @@ The worker applies it. Nothing here needs the vocabulary's trie, so the server h
 """
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import msgspec
 
 from model.protocol import Constraint, ThinkingBudget
+from model.text.json_codec import to_json
+from model.text.lark.compiling import fault_in, fault_in_rule
 from model.text.lark.reply import Demands, call_start, formatted
-from model.text.lark.rules import Rules, Unfit, fault_in, fault_in_rule, json_value
+from model.text.lark.rules import Rules, Unfit, json_value
 from model.text.prompt import Prompt
-from model.text.reading.values import to_json
 from model.text.syntax import Syntax
 from model.text.vocabulary import Vocabulary
 from wire.errors import InvalidRequest, Unsupported
@@ -61,16 +63,16 @@ class Grammars:
         return ThinkingBudget(tokens, opener, syntax.think_close, calls)
 
     def _build(self, demands: Demands) -> str:
+        """Nearly every grammar compiles at once. If not, find what to refuse or to loosen."""
+        with suppress(Unfit):
+            return self._checked(demands)
         if demands.output_format:
             self._format_grammar(demands.output_format)
-        try:
+        demands = replace(demands, tools=tuple(map(self._fitted, demands.tools)))
+        with suppress(Unfit):
             return self._checked(demands)
-        except Unfit:
-            demands = replace(demands, tools=tuple(map(self._fitted, demands.tools)))
-        try:
-            return self._checked(demands)
-        except Unfit:  # too much only when taken together
-            demands = replace(demands, tools=tuple(map(_loosened, demands.tools)))
+        # They are too much only when taken together.
+        demands = replace(demands, tools=tuple(map(_loosened, demands.tools)))
         try:
             return self._checked(demands)
         except Unfit as error:

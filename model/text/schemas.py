@@ -5,21 +5,24 @@ allows everything.
 """
 
 import json
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import unquote
 
-from llguidance import LLMatcher, LLTokenizer
-
+from model.text.lark.compiling import bytes_tokenizer, new_matcher
 from wire.request import Json
 
 ANY_TYPE = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 
 _MAX_DEPTH = 32
+_MAX_PATTERNS = 64  # of keys; each is compiled for each key that the model writes
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_ONLY_FOR_REFERENCES = ("$defs", "definitions", "$id", "$schema")
+_INDEX = re.compile("[0-9]{1,9}")
 _TYPE_NAMES = {
     str: "string",
     int: "integer",
@@ -48,13 +51,13 @@ class Parameters:
         self._types: dict[int, frozenset[str]] = {}
         self._typed: list[Json] = []  # kept alive, so that no other schema gets one of their ids
         self._declared: dict[str, list[Any]] = {}
+        patterns: list[str] = []
         for part in self._parts(schema):
-            if isinstance(properties := part.get("properties"), dict):
-                for key, value in properties.items():
-                    self._declared.setdefault(key, []).append(value)
-        self.required = frozenset(
-            key for key in listed(self.resolve(schema), "required") if isinstance(key, str)
-        )
+            for key, value in mapped(part, "properties").items():
+                self._declared.setdefault(key, []).append(value)
+            patterns += mapped(part, "patternProperties")
+        self._patterns = [*dict.fromkeys(patterns)][:_MAX_PATTERNS]
+        self.required = frozenset(required_keys(self.resolve(schema)))
 
     def __contains__(self, key: str) -> bool:
         return key in self._declared
@@ -68,8 +71,16 @@ class Parameters:
 
     def invites(self, key: str) -> bool:
         """Whether the schema allows a key in so many words, by name or otherwise."""
-        parts = self._parts(self._root)
-        return key in self or key in self.required or any(_members(part, key) for part in parts)
+        members = (self._members(part, key) for part in self._parts(self._root))
+        return key in self or key in self.required or any(members)
+
+    def _members(self, schema: Json, key: str) -> list[Any]:
+        """The schemas that an object's own keywords give to a key's value."""
+        properties, patterns = mapped(schema, "properties"), mapped(schema, "patternProperties")
+        found = [properties[key]] if key in properties else []
+        found += [patterns[p] for p in self._patterns if p in patterns and _matches(p, key)]
+        found = found or [schema.get("additionalProperties")]
+        return [value for value in found if value is True or isinstance(value, dict)]
 
     def _member_types(
         self, schema: Any, key: str, seen: dict[int, frozenset[str]], depth: int
@@ -80,7 +91,7 @@ class Parameters:
         if id(schema) not in seen:
             seen[id(schema)] = frozenset()
             inner = partial(self._member_types, key=key, seen=seen, depth=depth + 1)
-            limits = [*map(self.types, _members(schema, key))]
+            limits = [*map(self.types, self._members(schema, key))]
             limits += map(inner, [self._target(schema), *listed(schema, "allOf")])
             for keyword in ("anyOf", "oneOf"):
                 limits.append(frozenset[str]().union(*map(inner, listed(schema, keyword))))
@@ -113,17 +124,37 @@ class Parameters:
             schema = target | {key: value for key, value in schema.items() if key != "$ref"}
         return dict(schema)
 
+    def standalone(self, schema: Json) -> Json:
+        """A part of the schema, with copies of all that it refers to, and of nothing else."""
+        targets: list[Any] = []
+        numbers: dict[int, int] = {}
+
+        def relinked(part: Json) -> Json:
+            kept = {key: value for key, value in part.items() if key not in _ONLY_FOR_REFERENCES}
+            if (target := self._target(part)) is None:
+                return kept
+            if id(target) not in numbers:
+                numbers[id(target)] = len(targets)
+                targets.append(target)
+            return kept | {"$ref": f"#/$defs/copy{numbers[id(target)]}"}
+
+        copy: Json = _rewritten(schema, relinked)
+        # The list grows as its targets are copied.
+        copies = {f"copy{n}": _rewritten(target, relinked) for n, target in enumerate(targets)}
+        return copy | {"$defs": copies} if copies else copy
+
     def _target(self, schema: Json) -> Any:
+        """What the schema's `$ref` points to, if that is a JSON Pointer into the root."""
         reference = schema.get("$ref")
-        if not isinstance(reference, str) or not reference.startswith("#"):
-            return None
-        target: Any = self._root
-        for step in unquote(reference).split("/")[1:]:
-            if isinstance(target, list):
-                target = {str(index): item for index, item in enumerate(target)}
-            if not isinstance(target, dict):
+        document, *steps = unquote(reference).split("/") if isinstance(reference, str) else [""]
+        target: Any = self._root if document == "#" else None
+        for step in steps:
+            if isinstance(target, dict):
+                target = target.get(step.replace("~1", "/").replace("~0", "~"))
+            elif isinstance(target, list) and _INDEX.fullmatch(step) and int(step) < len(target):
+                target = target[int(step)]
+            else:
                 return None
-            target = target.get(step.replace("~1", "/").replace("~0", "~"))
         return target
 
     def _parts(self, schema: Any) -> Iterator[Json]:
@@ -144,50 +175,53 @@ def listed(schema: Json, keyword: str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def mapped(schema: Json, keyword: str) -> Json:
+    value = schema.get(keyword)
+    return value if isinstance(value, dict) else {}
+
+
+def required_keys(schema: Json) -> list[str]:
+    return [key for key in listed(schema, "required") if isinstance(key, str)]
+
+
 def constants(schema: Json) -> list[Any]:
     return [schema["const"]] if "const" in schema else listed(schema, "enum")
 
 
-def with_only_formats(schema: Any, formats: Collection[str]) -> Any:
-    """A copy that has no other `format` keywords. It recurses as deep as the schema goes."""
-    if isinstance(schema, list):
-        return [with_only_formats(part, formats) for part in schema]
-    if not isinstance(schema, dict):
-        return schema
-    copy = {}
-    for keyword, value in schema.items():
-        if keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict):
-            copy[keyword] = {key: with_only_formats(part, formats) for key, part in value.items()}
-        elif keyword in _DATA_KEYWORDS:
-            copy[keyword] = value
-        elif keyword != "format" or not isinstance(value, str) or value in formats:
-            copy[keyword] = with_only_formats(value, formats)
+def with_only_formats(schema: Json, formats: Collection[str]) -> Json:
+    """A copy that has no other `format` keywords."""
+
+    def without_other_format(part: Json) -> Json:
+        if isinstance(format := part.get("format"), str) and format not in formats:
+            return {key: value for key, value in part.items() if key != "format"}
+        return part
+
+    copy: Json = _rewritten(schema, without_other_format)
     return copy
 
 
-def _members(schema: Json, key: str) -> list[Any]:
-    """The schemas that an object's own keywords give to a key's value."""
-    properties, patterns = schema.get("properties"), schema.get("patternProperties")
-    found = [properties[key]] if isinstance(properties, dict) and key in properties else []
-    if isinstance(patterns, dict):
-        found += [value for pattern, value in patterns.items() if _matches(pattern, key)]
-    found = found or [schema.get("additionalProperties")]
-    return [value for value in found if value is True or isinstance(value, dict)]
+def _rewritten(schema: Any, change: Callable[[Json], Json]) -> Any:
+    """A copy in which every schema is changed, and no data. It recurses as deep as they go."""
+    if isinstance(schema, list):
+        return [_rewritten(part, change) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = {}
+    for keyword, value in change(schema).items():
+        if keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict):
+            copy[keyword] = {key: _rewritten(part, change) for key, part in value.items()}
+        else:
+            copy[keyword] = value if keyword in _DATA_KEYWORDS else _rewritten(value, change)
+    return copy
 
 
 @lru_cache(maxsize=256)
 def _matches(pattern: str, text: str) -> bool:
     """By llguidance, as `re` can take exponential time over a client's pattern."""
     grammar = "start: %json " + json.dumps({"type": "string", "pattern": pattern})
-    matcher = LLMatcher(bytes_tokenizer(), grammar, log_level=0)
+    matcher = new_matcher(grammar, bytes_tokenizer())
     written = json.dumps(text, ensure_ascii=False).encode(errors="replace")
     return matcher.consume_tokens(list(written)) and matcher.is_accepting()
-
-
-@cache
-def bytes_tokenizer() -> LLTokenizer:
-    """Enough to check a grammar over text, and it spares the server a trie of the vocabulary."""
-    return LLTokenizer("byte")
 
 
 def _own_types(schema: Json) -> frozenset[str]:

@@ -4,7 +4,6 @@ A `TextModel` doesn't change once loaded, so any number of threads may render at
 """
 
 from dataclasses import dataclass, replace
-from datetime import datetime
 from pathlib import Path
 from typing import Self
 
@@ -119,8 +118,7 @@ class TextModel:
         `output_format` is shown to models that were trained to be told it; it enforces nothing.
         Text that is far over `limit` tokens raises `ContextOverflow`, and is never tokenized whole.
         """
-        if not isinstance(source, Conversation):
-            self._refuse_hopeless(source, limit)
+        self._refuse_hopeless(source, limit)
         match source:
             case Conversation():
                 try:
@@ -230,10 +228,9 @@ def _renderers(
     files: TextFiles, templates: TemplateSources | None, syntax: Syntax, *, takes_images: bool
 ) -> _Renderers | None:
     if templates is not None:
-        now = datetime.now()
         compiled = template_for_images if takes_images else ChatTemplate
         by_source = {
-            source: TemplateRenderer(compiled(source, files.named_tokens(), now), syntax)
+            source: TemplateRenderer(compiled(source, files.named_tokens()), syntax)
             for source in {templates.chat, templates.tool_use}
         }
         return _Renderers(by_source[templates.chat], by_source[templates.tool_use])

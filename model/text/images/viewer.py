@@ -35,7 +35,7 @@ _REMEMBERED_TILE_BYTES = 256 * 2**20
 _TOO_MANY = f"a request may hold at most {MAX_IMAGES} images"
 
 T = TypeVar("T")
-Checkpoint = Callable[[], None]  # called before each image, and raises to give up
+CancelCheck = Callable[[], None]  # called before each image, and raises to give up
 
 
 def _go_on() -> None:
@@ -51,14 +51,17 @@ class Viewer:
         )
 
     def inspect(
-        self, conversation: Conversation, owner: str | None = None, checkpoint: Checkpoint = _go_on
+        self,
+        conversation: Conversation,
+        owner: str | None = None,
+        check_cancelled: CancelCheck = _go_on,
     ) -> Conversation:
         """Give a `Picture`, or a notice, for each image. With no owner, nothing is kept."""
         _check_count(conversation)
         numbers, wanted = count(1), within_limit(conversation)
 
         def read(image: Image, message: Message) -> Picture | str:
-            checkpoint()
+            check_cancelled()
             number = next(numbers)
             if number not in wanted:
                 return notice("image", _TOO_MANY)
@@ -75,10 +78,12 @@ class Viewer:
         )
         return replace(conversation, messages=tuple(messages))
 
-    def with_tiles(self, prompt: Prompt, owner: str, checkpoint: Checkpoint = _go_on) -> Prompt:
+    def with_tiles(
+        self, prompt: Prompt, owner: str, check_cancelled: CancelCheck = _go_on
+    ) -> Prompt:
         tiles, end = [], 0
         for picture in prompt.pictures:
-            checkpoint()
+            check_cancelled()
             for tile in self._cut(picture, owner):
                 start = prompt.tokens.index(self._tiling.placeholder, end)
                 tiles.append(Tile(start, tile.tokens, tile.key, tile.pixels))

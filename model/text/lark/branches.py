@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from model.text.lark.rules import Unfit
-from model.text.schemas import listed
+from model.text.schemas import listed, mapped
 from wire.request import Json
 
 COMBINERS = ("allOf", "anyOf", "oneOf")
@@ -40,16 +40,13 @@ def _may_be_object(schema: Json) -> bool:
     return "object" in (listed(schema, "type") or [schema.get("type", "object")])
 
 
-def _properties(schema: Json) -> Json:
-    properties = schema.get("properties")
-    return properties if isinstance(properties, dict) else {}
-
-
 def _sharing_keys(options: list[Json]) -> list[Json]:
     """Several may hold at once, so each that is silent on other keys takes the others' too."""
-    every = {key: value for option in options for key, value in _properties(option).items()}
+    every = {
+        key: value for option in options for key, value in mapped(option, "properties").items()
+    }
     return [
-        option | {"properties": every | _properties(option)}
+        option | {"properties": every | mapped(option, "properties")}
         if every and "additionalProperties" not in option
         else option
         for option in options
@@ -61,7 +58,7 @@ def _both(one: Json, other: Json) -> Json:
     extras = [part.get("additionalProperties", True) for part in (one, other)]
     if "additionalProperties" in merged:
         merged["additionalProperties"] = _all_of(*extras)
-    first, second = _properties(one), _properties(other)
+    first, second = mapped(one, "properties"), mapped(other, "properties")
     if first or second:
         merged["properties"] = {
             key: _all_of(first.get(key, True), second.get(key, True)) for key in first | second

@@ -9,7 +9,9 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
+from model.text.json_codec import to_json
 from model.text.lark.branches import COMBINERS, branches
+from model.text.lark.compiling import fault_in_rule
 from model.text.lark.patterns import input_pattern
 from model.text.lark.rules import (
     COLON,
@@ -17,13 +19,12 @@ from model.text.lark.rules import (
     SPACE,
     Rules,
     Unfit,
+    all_but,
     either,
-    fault_in_rule,
     json_value,
-    literal,
+    quoted,
 )
-from model.text.reading.values import to_json
-from model.text.schemas import ANY_TYPE, Parameters, listed
+from model.text.schemas import ANY_TYPE, Parameters, listed, mapped, required_keys
 from wire.request import Json, Tool
 
 _OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
@@ -40,6 +41,9 @@ _ENFORCED = (
     | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 )
 _MAY_ADD_KEYS = ("then", "else", "dependentSchemas", "dependencies", "unevaluatedProperties")
+_MAX_EXPANSION = 64  # times its own size, that references can make of a schema
+_LEAST_SIZE = 256
+_VISIT = 16  # what a look at a part of the schema counts for, in characters
 _MAX_OBJECTS = 64  # and unions, written out for one tool
 _MAX_ITEMS = 1000
 _KEY = r'/"[^"\\\x00-\x1f]{0,200}"/'
@@ -49,26 +53,28 @@ class JsonArguments:
     """Where a strict tool's schema doesn't compile this raises, and for any other it loosens."""
 
     def __init__(self, rules: Rules, tool: Tool) -> None:
-        self.rules = rules
-        self.tool = tool
+        self._rules = rules
+        self._tool = tool
         self.parameters = Parameters(tool.parameters)
-        self.root = self.keywords(tool.parameters)
+        self._room = _MAX_EXPANSION * (len(to_json(tool.parameters)) + _LEAST_SIZE)
+        self._values: dict[tuple[str, frozenset[str]], str] = {}
         self._objects = 0
         self._enclosing: list[Any] = []
+        self.root = self.keywords(tool.parameters)
 
     def rule(self) -> str:
-        if self.tool.input_format:
-            pattern = f"^(?:{input_pattern(self.tool.input_format)})$"
-            text = self.rules.rule(json_value({"type": "string", "pattern": pattern}))
-            return f'"{{" {SPACE}? {literal(to_json("input"))} {COLON} {text} {SPACE}? "}}"'
+        if self._tool.input_format:
+            pattern = f"^(?:{input_pattern(self._tool.input_format)})$"
+            text = self._rules.rule(json_value({"type": "string", "pattern": pattern}))
+            return f'"{{" {SPACE}? {quoted("input")} {COLON} {text} {SPACE}? "}}"'
         if self.is_plain(self.root):
             return self._object(self.root)
-        if not self.tool.strict:
+        if not self._tool.strict:
             with suppress(Unfit):
                 options = branches(self.root, self.keywords)
                 if all(map(self.is_plain, options)):
                     return either(self._object(each | {"type": "object"}) for each in options)
-        return self.leaf(self.root | {"type": "object"})
+        return self._leaf(self.root | {"type": "object"})
 
     def is_plain(self, schema: Json) -> bool:
         """Whether an object is described by no more than its members."""
@@ -77,9 +83,16 @@ class JsonArguments:
     def keywords(self, schema: Any) -> Json:
         """Those that a grammar enforces. A strict tool with others is refused elsewhere."""
         resolved = self.parameters.resolve(schema)
+        self.spend(_VISIT + len(resolved))
         if any(resolved.get(keyword) for keyword in _MAY_ADD_KEYS):
             resolved.setdefault("additionalProperties", True)
         return {key: value for key, value in resolved.items() if key in _ENFORCED}
+
+    def spend(self, characters: int) -> None:
+        """Keeps time and memory in proportion to the schema, whatever its references repeat."""
+        self._room -= characters
+        if self._room < 0:
+            raise Unfit("it is too large once its references are written out")
 
     def members(
         self,
@@ -92,9 +105,8 @@ class JsonArguments:
         properties = schema.get("properties")
         lists_keys = isinstance(properties, dict) and (bool(properties) or schema is self.root)
         others = schema.get("additionalProperties", not lists_keys)
-        required = [key for key in listed(schema, "required") if isinstance(key, str)]
-        values = dict.fromkeys(required, others or True)
-        values |= properties if isinstance(properties, dict) else {}
+        required = dict.fromkeys(required_keys(schema), others or True)
+        values = required | mapped(schema, "properties")
         written = {}
         for key, value in values.items():
             try:
@@ -102,7 +114,7 @@ class JsonArguments:
                     written[key] = declared(key, value)
             except Unfit as error:
                 raise Unfit(f"parameter {to_json(key)}: {error}") from None
-        return self.rules.any_order(
+        return self._rules.any_order(
             [member for key, member in written.items() if key in required],
             [member for key, member in written.items() if key not in required],
             None if others is False else undeclared(values, others),
@@ -110,34 +122,41 @@ class JsonArguments:
         )
 
     def value(self, schema: Any, within: frozenset[str] = ANY_TYPE) -> str:
+        key = (fingerprint(schema), within)
+        if key not in self._values:
+            self._values[key] = self._new_value(schema, within)
+        return self._values[key]
+
+    def _new_value(self, schema: Any, within: frozenset[str]) -> str:
         keywords, types = self.keywords(schema), self.parameters.types(schema)
         if not types <= within:
             keywords = _narrowed(keywords, types & within)
         if any(schema is each for each in self._enclosing) or self._objects >= _MAX_OBJECTS:
-            return self.leaf(keywords)
+            return self._leaf(keywords)
         self._enclosing.append(schema)
         try:
-            return self._value(keywords, types & within)
+            return self._written_out(keywords, types & within)
         finally:
             self._enclosing.pop()
 
-    def leaf(self, schema: Json) -> str:
-        body = json_value(self._standalone(schema), lenient=not self.tool.strict)
+    def _leaf(self, schema: Json) -> str:
+        """A value that llguidance gets whole."""
+        body = self._json_value(schema, lenient=not self._tool.strict)
         if fault := fault_in_rule(body):
-            if self.tool.strict:
+            if self._tool.strict:
                 raise Unfit(fault)
             types = self.parameters.types(schema)
             body = json_value({"type": sorted(types)} if types else {})
-        rule = self.rules.rule(body)
+        rule = self._rules.rule(body)
         return either([rule, '"null"']) if schema.get("nullable") is True else rule
 
-    def _value(self, schema: Json, types: frozenset[str]) -> str:
+    def _written_out(self, schema: Json, types: frozenset[str]) -> str:
         written: dict[str, str] = {}
         if types & {"object", "array"} and (options := self._union(schema)):
             self._objects += 1
             fitting = [each for each in options if self.parameters.types(each) & types]
             values = [self.value(each, types) for each in fitting]
-            return self.rules.rule(either(values + ['"null"'] * (schema.get("nullable") is True)))
+            return self._rules.rule(either(values + ['"null"'] * (schema.get("nullable") is True)))
         if "object" in types and self.is_plain(schema) and schema.get("properties"):
             written["object"] = self._object(_narrowed(schema, {"object"}))
         if "array" in types and schema.keys().isdisjoint(_HARD_KEYWORDS | {"prefixItems"}):
@@ -146,16 +165,16 @@ class JsonArguments:
             if counts and isinstance(schema.get("items"), dict):
                 written["array"] = self._array(schema["items"], low, schema.get("maxItems"))
         if not written:
-            return self.leaf(schema)
+            return self._leaf(schema)
         rest = types.difference(written)
-        return either([*written.values(), *([self.leaf(_narrowed(schema, rest))] if rest else [])])
+        return either([*written.values(), *([self._leaf(_narrowed(schema, rest))] if rest else [])])
 
     def _union(self, schema: Json) -> list[Any]:
         """The options of a plain union."""
         keys = schema.keys() - {"type", "nullable"}
         if keys == {"anyOf"} or (keys == {"allOf"} and len(listed(schema, "allOf")) == 1):
             options = listed(schema, keys.pop())
-        elif keys == {"oneOf"} and not fault_in_rule(json_value(self._standalone(schema))):
+        elif keys == {"oneOf"} and not fault_in_rule(self._json_value(schema, lenient=False)):
             options = listed(schema, "oneOf")  # llguidance has proved that no two overlap
         else:
             return []
@@ -163,45 +182,38 @@ class JsonArguments:
 
     def _object(self, schema: Json) -> str:
         def declared(key: str, value: Any) -> str:
-            return f"{literal(to_json(key))} {COLON} {self.value(value)}"
+            return f"{quoted(key)} {COLON} {self.value(value)}"
 
         def undeclared(keys: Iterable[str], value: Any) -> str:
-            key = " & ~".join([_KEY, *(literal(to_json(key)) for key in keys)])
-            return self.rules.rule(f"{self.rules.terminal(key)} {COLON} {self.value(value)}")
+            key = all_but(_KEY, [*map(quoted, keys)])
+            return self._rules.rule(f"{self._rules.terminal(key)} {COLON} {self.value(value)}")
 
         if not schema.get("properties") and schema is not self.root:
-            return self.leaf(schema)
+            return self._leaf(schema)
         self._objects += 1
         members = self.members(schema, declared, undeclared, COMMA)
-        return self.rules.rule(f'"{{" {SPACE}? {members} {SPACE}? "}}"')
+        return self._rules.rule(f'"{{" {SPACE}? {members} {SPACE}? "}}"')
 
     def _array(self, items: Json, low: int, high: int | None) -> str:
-        item = self.rules.rule(self.value(items))
+        item = self._rules.rule(self.value(items))
         more = f"{{{max(low - 1, 0)},{'' if high is None else high - 1}}}"
         others = "" if high == 1 else f"({COMMA} {item}){more}"
         body = f"({SPACE}? {item} {others} {SPACE}?){'' if low else '?'}"
-        return self.rules.rule(f'"[" {body} "]"')
+        return self._rules.rule(f'"[" {body} "]"')
 
-    def _standalone(self, schema: Json) -> Json:
-        """A part of the tool's schema, with what its references need."""
-        moved: Json = _moved(schema)
-        if moved == schema:
-            return schema
-        root = {key: v for key, v in self.tool.parameters.items() if key not in ("$id", "$schema")}
-        return moved | {"$defs": {"root": _moved(root)}}
+    def _json_value(self, schema: Json, *, lenient: bool) -> str:
+        standalone = self.parameters.standalone(schema)
+        self.spend(len(to_json(standalone)))
+        return json_value(standalone, lenient=lenient)
+
+
+def fingerprint(schema: Any) -> str:
+    """The same for two parts of a schema that differ only in what no grammar reads."""
+    if isinstance(schema, dict):
+        schema = {key: v for key, v in schema.items() if key in _ENFORCED or key in _MAY_ADD_KEYS}
+    return to_json(schema)
 
 
 def _narrowed(schema: Json, types: Collection[str]) -> Json:
     kept = {key: value for key, value in schema.items() if key != "nullable" or "null" in types}
     return kept | {"type": sorted(types)}
-
-
-def _moved(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return [_moved(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(value) for key, value in schema.items()}
-    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
-        moved["$ref"] = "#/$defs/root" + reference[1:]
-    return moved

@@ -3,15 +3,10 @@
 from collections.abc import Sequence
 
 from model.text.lark.json_arguments import JsonArguments
-from model.text.lark.rules import COLON, COMMA, SPACE, Rules, either, literal
-from model.text.reading.values import to_json
+from model.text.lark.rules import COLON, COMMA, SPACE, Rules, either, quoted
 from wire.request import Tool
 
 BEFORE_NAME = rf'"{{" "\"name\"" {COLON}'
-
-
-def quoted(text: str) -> str:
-    return literal(to_json(text))
 
 
 def after_name(rules: Rules, tool: Tool, key: str) -> str:

@@ -26,15 +26,15 @@ def whole_match(pattern: str, *, anchored: bool) -> str:
 
 
 def _alternatives(pattern: str) -> list[str]:
-    options, depth, escaped, in_class = [""], 0, False, False
-    for character in pattern:
+    options = []
+    start, depth, escaped, in_class = 0, 0, False, False
+    for at, character in enumerate(pattern):
         if not escaped and not in_class:
             depth += (character == "(") - (character == ")")
             if character == "|" and depth == 0:
-                options.append("")
-                continue
+                options.append(pattern[start:at])
+                start = at + 1
         if not escaped and character in "[]":
             in_class = character == "["
         escaped = not escaped and character == "\\"
-        options[-1] += character
-    return options
+    return [*options, pattern[start:]]

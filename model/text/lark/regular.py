@@ -11,9 +11,10 @@ from model.text.lark.rules import Unfit
 
 _MAX_LENGTH = 100_000
 _TOKEN = re.compile(
-    r"""(?:[ \t\r]|//[^\n]*|\#[^\n]*|\n(?=\s*\|))*+
+    r"""(?:[ \t\r]|//[^\n]*|\#[^\n]*|\n\s*+(?=\|))*+
     ( "[^"\\]"\ *\.\.\ *"[^"\\]" | "(?:\\.|[^"\\])*"i? | /(?:\\.|[^/\\])+/[imsx]*
-    | \{[0-9, ]+\} | ~\ *[0-9]+(?:\.\.[0-9]+)? | ->\ *\w+ | %?[\w-]*\w(?:\.\w+)? | . | \n | \Z )""",
+    | \{[0-9, ]+\} | ~\ *[0-9]+(?:\.\.[0-9]+)? | ->\ *\w+ | %?[\w-]*\w(?:\.\w+)?
+    | . | \n\s* | \Z )""",
     re.VERBOSE,
 )
 _RANGE = re.compile(r'"(.)" *\.\. *"(.)"')
@@ -50,27 +51,24 @@ def as_regex(lark: str) -> str:
     return _Grammar(lark).expand("start")
 
 
-def escape(text: str) -> str:
-    return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)
-
-
 class _Grammar:
     def __init__(self, lark: str) -> None:
         self._definitions: dict[str, list[str]] = {}
         self._expanded: dict[str, str | None] = {}  # None while it is being expanded
-        ignored = []
+        ignored: list[str] = []
         line: list[str] = []
         for token in _TOKEN.findall(lark + "\n"):
-            if token != "\n":
+            ends_line = token.startswith("\n")
+            if not ends_line:
                 line += [token] if token else []
             elif line[:1] == ["%ignore"]:
-                ignored.append(line[1:])
+                ignored += ["|", *line[1:]]
             elif line:
                 self._define(line)
-            line = [] if token == "\n" else line
+            line = [] if ends_line else line
         self._skip = ""
         if ignored:
-            self._skip = "(?:" + "|".join(self._choice(each, False) for each in ignored) + ")*"
+            self._skip = self._choice(ignored[1:], in_rule=False) + "*"
 
     def expand(self, name: str) -> str:
         if name not in self._expanded:
@@ -80,8 +78,6 @@ class _Grammar:
             self._expanded[name] = self._choice(self._definitions[name], not name.isupper())
         if (pattern := self._expanded[name]) is None:
             raise Unfit(f"its rule `{name}` is recursive")
-        if len(pattern) > _MAX_LENGTH:
-            raise Unfit("it is too large")
         return pattern
 
     def _define(self, line: list[str]) -> None:
@@ -98,7 +94,13 @@ class _Grammar:
 
     def _choice(self, tokens: list[str], in_rule: bool) -> str:
         """Lark's operators are a regular expression's, so they carry over in place."""
-        return "(?:" + "".join(self._piece(token, in_rule) for token in tokens) + ")"
+        pieces, length = [], 0
+        for token in tokens:
+            pieces.append(self._piece(token, in_rule))
+            length += len(pieces[-1])
+            if length > _MAX_LENGTH:
+                raise Unfit("it is too large")
+        return "(?:" + "".join(pieces) + ")"
 
     def _piece(self, token: str, in_rule: bool) -> str:
         if token in ("|", "?", "*", "+", ")"):
@@ -115,7 +117,7 @@ class _Grammar:
             return self._lexeme(f"[{low}-{high}]", in_rule)
         if token[0] == '"':
             flags = "i" if token.endswith("i") else ""
-            return self._lexeme(f"(?{flags}:{escape(_text(token))})", in_rule)
+            return self._lexeme(f"(?{flags}:{_escaped(_text(token))})", in_rule)
         if token[0] == "/":
             pattern, _, flags = token[1:].rpartition("/")
             return self._lexeme(f"(?{flags}:{pattern})", in_rule)
@@ -123,6 +125,10 @@ class _Grammar:
 
     def _lexeme(self, pattern: str, in_rule: bool) -> str:
         return f"(?:{pattern}{self._skip})" if in_rule and self._skip else pattern
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)
 
 
 def _text(token: str) -> str:

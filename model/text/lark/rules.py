@@ -1,13 +1,13 @@
 """Collects rules and terminals into the source of one llguidance grammar."""
 
-import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import regex_to_lark
 
-from model.text.reading.values import to_json
-from model.text.schemas import bytes_tokenizer, with_only_formats
+from model.text.json_codec import to_json
+from model.text.lark.compiling import _limits as limits  # noqa: F401
+from model.text.lark.compiling import fault_in  # noqa: F401
+from model.text.schemas import with_only_formats
 from wire.request import Json
 
 ANY_TEXT = "/(?s:.*)/"
@@ -92,6 +92,11 @@ def literal(text: str) -> str:
     return to_json(text).replace("\x7f", "\\u007f")
 
 
+def quoted(text: str) -> str:
+    """A literal for the text as a JSON string."""
+    return literal(to_json(text))
+
+
 def regex(pattern: str) -> str:
     try:
         return f"/{regex_to_lark(pattern) or '(?:)'}/"
@@ -101,6 +106,11 @@ def regex(pattern: str) -> str:
 
 def either(options: Iterable[str]) -> str:
     return "(" + " | ".join(options) + ")"
+
+
+def all_but(pattern: str, exceptions: Sequence[str]) -> str:
+    """A terminal's body."""
+    return f"({pattern} & ~{either(exceptions)})" if exceptions else pattern
 
 
 def repeated(item: str, between: str, *, many: bool) -> str:
@@ -118,34 +128,3 @@ def json_value(schema: Json, *, lenient: bool = False, indented: bool = False) -
         **spacing,
     }
     return "%json " + to_json(with_only_formats(schema, _FORMATS) | {"x-guidance": options})
-
-
-@lru_cache(maxsize=1024)
-def fault_in_rule(body: str) -> str | None:
-    return fault_in(f"start: {body}")
-
-
-def fault_in(source: str) -> str | None:
-    """Why a grammar doesn't compile, in one line. The GIL is released meanwhile."""
-    try:
-        matcher = LLMatcher(bytes_tokenizer(), source, log_level=0, limits=limits())
-    except UnicodeEncodeError:
-        return "it holds a lone surrogate"
-    matcher.compute_bitmask()
-    if not matcher.is_error():
-        return None
-    # The rest quotes our own source, at positions that would mean nothing to the client.
-    first, *rest = matcher.get_error().strip().split("\n")
-    causes = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
-    return " ".join([re.sub(r"^at \d+\(\d+\): ", "", first)[:300], *causes])
-
-
-def limits() -> LLParserLimits:
-    """Room for an agent with hundreds of tools."""
-    return LLParserLimits(
-        max_items_in_row=20_000,
-        step_max_items=500_000,
-        initial_lexer_fuel=10_000_000,
-        step_lexer_fuel=2_000_000,
-        verbose_errors=False,
-    )

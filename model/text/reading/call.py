@@ -6,12 +6,11 @@ reader can still give up and leave no trace.
 """
 
 import re
-from typing import Any
 
+from model.text.json_codec import from_json, to_json
 from model.text.reading.reply import Reply
 from model.text.reading.scanner import Malformed
-from model.text.reading.values import from_json, retyped, to_json
-from model.text.schemas import Parameters
+from model.text.reading.values import retyped
 
 _NAME = re.compile(r"\w[\w.:/-]{0,127}")
 _WRAPPERS = frozenset({"arguments", "input", "parameters", "args"})
@@ -37,9 +36,8 @@ class Call:
         self._reply = reply
         self._written_name = name
         self._name = name if name is None else self._resolve(name, marked)
-        tool = reply.tools.get(self._name or "")
-        self.parameters = Parameters(tool.parameters if tool else {})
-        self._declared = tool is not None
+        self._declared = self._name in reply.tools
+        self.parameters = reply.parameters(self._name or "")
         # Reasoning often sketches a call, so one there counts only when it has proved whole.
         self._holding = name is None or reply.in_reasoning
         self._streamed: set[str] = set()
@@ -118,8 +116,8 @@ class Call:
     def _infer_name(self, held: dict[str, str]) -> dict[str, str]:
         fitting = [
             (name, parameters)
-            for name, tool in self._reply.tools.items()
-            if (parameters := Parameters(tool.parameters)).required <= held.keys()
+            for name in self._reply.tools
+            if (parameters := self._reply.parameters(name)).required <= held.keys()
             and all(key in parameters for key in held)
         ]
         if len(fitting) != 1:
@@ -151,12 +149,8 @@ class Call:
 def _members(text: str) -> dict[str, str] | None:
     """The members of a JSON object, which may itself be written inside a JSON string."""
     try:
-        value: Any = from_json(text)
+        value = from_json(text)
         value = from_json(value) if isinstance(value, str) else value
-        if not isinstance(value, dict):
-            return None
-        members = {key: to_json(member) for key, member in value.items()}
-        from_json(to_json(value))  # a number too large for a float has come back as Infinity
-    except (ValueError, RecursionError):
+    except ValueError:
         return None
-    return members
+    return {key: to_json(each) for key, each in value.items()} if isinstance(value, dict) else None

@@ -1,10 +1,11 @@
 """Reads calls whose arguments are a JSON object."""
 
+from model.text.json_codec import escape_surrogates, from_json
 from model.text.reading.call import Call
 from model.text.reading.json_text import read_object, read_separator, read_value, read_whole_value
 from model.text.reading.reply import Reply
 from model.text.reading.scanner import Malformed, Scanner, Steps
-from model.text.reading.values import from_json, retyped
+from model.text.reading.values import retyped
 
 
 def read_arguments(scanner: Scanner, reply: Reply, call: Call) -> Steps[None]:
@@ -113,7 +114,7 @@ class CallObject:
     def _replay(self, call: Call, arguments: str) -> None:
         stringified = arguments.startswith('"')
         scanner = Scanner()
-        scanner.feed(from_json(arguments) if stringified else arguments)
+        scanner.feed(escape_surrogates(from_json(arguments)) if stringified else arguments)
         scanner.end(cut=False)
         call.hold()
         for _ in _read_only_arguments(scanner, self._reply, call):

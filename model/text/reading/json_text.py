@@ -1,15 +1,17 @@
 """Reads JSON as it arrives, and passes on only what is a prefix of valid JSON.
 
 The slips that have one meaning are repaired: a raw newline or an unknown escape in a string, a
-trailing comma, Python's `True`, `False` and `None`.
+trailing comma, Python's `True`, `False` and `None`. A number that is out of range becomes a
+string of the same digits.
 """
 
 import re
 from collections.abc import Callable
 
+from model.text.json_codec import MAX_DEPTH, from_json, to_json
 from model.text.reading.reply import Reply
 from model.text.reading.scanner import Malformed, Scanner, Steps, Write
-from model.text.reading.values import PYTHON_WORDS, from_json, to_json
+from model.text.reading.values import PYTHON_WORDS
 
 _CLOSERS = {"{": "}", "[": "]"}
 _ESCAPE = r'\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}'
@@ -49,13 +51,15 @@ def read_whole_value(scanner: Scanner, reply: Reply) -> Steps[str]:
 
 
 def read_value(scanner: Scanner, reply: Reply, write: Write) -> Steps[None]:
-    closers: list[str] = []  # a stack of our own, so that no depth of nesting overflows Python's
+    closers: list[str] = []  # not recursion, or each piece would pass through every level
     while True:
         opener = yield from scanner.accept("{", "[", '"')
         if opener is None:
             write((yield from _read_scalar(scanner, reply)))
         elif opener == '"':
             yield from _read_string(scanner, reply, write)
+        elif len(closers) == MAX_DEPTH:
+            raise Malformed
         elif (yield from scanner.accept(_CLOSERS[opener])):
             write(opener + _CLOSERS[opener])
         else:
@@ -110,4 +114,9 @@ def _read_scalar(scanner: Scanner, reply: Reply) -> Steps[str]:
         return PYTHON_WORDS[word]
     if not _SCALAR.fullmatch(word):
         raise Malformed
+    try:
+        from_json(word)
+    except ValueError:
+        reply.repair("invalid_json")
+        return to_json(word)
     return word

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from model.text.reading.lines import Lines
 from model.text.reading.stops import StopStrings
+from model.text.schemas import Parameters
 from wire.events import CallArguments, CallClosed, CallOpened, Event, ReasoningDelta, TextDelta
 from wire.request import Tool
 
@@ -42,6 +43,7 @@ class Reply:
         self.in_reasoning = False
         self.in_call = False
         self.calls = 0  # closed ones
+        self._parameters: dict[str, Parameters] = {}
         self._choice = choice
         self._framing = framing
         self._stops = StopStrings(stop)
@@ -51,6 +53,14 @@ class Reply:
         self._newlines = 0  # trailing ones, which may prove to be framing
         self._blank: list[str] | None = None  # a section's whitespace, until it has anything else
         self._begin_section(padded=False)
+
+    def parameters(self, name: str) -> Parameters:
+        """Those of a tool. One that is not declared has none."""
+        if name not in self.tools:
+            return Parameters({})
+        if name not in self._parameters:
+            self._parameters[name] = Parameters(self.tools[name].parameters)
+        return self._parameters[name]
 
     def repair(self, kind: str) -> None:
         """Note a kind of repair, once for each reply."""

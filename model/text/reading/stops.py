@@ -5,32 +5,40 @@ from collections.abc import Sequence
 
 class StopStrings:
     def __init__(self, strings: Sequence[str]) -> None:
-        self._strings = [string for string in strings if string]
         self._held = ""
+        # Where in the held text each may yet begin. It only moves on, so no place is tried twice.
+        self._starts = dict.fromkeys(filter(None, strings), 0)
 
     def feed(self, text: str) -> tuple[str, str | None]:
         """The text that is safe to send, and the stop string that ended it, if one did."""
-        if not self._strings:
+        if not self._starts:
             return text, None
         text = self._held + text
         # The match that ends first wins, as it would if the text came a character at a time.
-        matches = [(at + len(s), at, s) for s in self._strings if (at := text.find(s)) >= 0]
+        matches = [
+            (at + len(string), at, string)
+            for string, start in self._starts.items()
+            if (at := text.find(string, start)) >= 0
+        ]
         if matches:
             _, at, string = min(matches)
-            self._held = ""
+            self.flush()
             return text[:at], string
-        safe = min(_unfinished_from(text, string) for string in self._strings)
+        starts = {each: _unfinished_from(text, each, start) for each, start in self._starts.items()}
+        safe = min(starts.values())
         self._held = text[safe:]
+        self._starts = {string: start - safe for string, start in starts.items()}
         return text[:safe], None
 
     def flush(self) -> str:
         held, self._held = self._held, ""
+        self._starts = dict.fromkeys(self._starts, 0)
         return held
 
 
-def _unfinished_from(text: str, string: str) -> int:
-    """Where the longest tail of `text` that begins `string` starts."""
-    at = text.find(string[0], max(0, len(text) - len(string) + 1))
+def _unfinished_from(text: str, string: str, start: int) -> int:
+    """Where the longest tail of `text[start:]` that begins `string` starts."""
+    at = text.find(string[0], max(start, len(text) - len(string) + 1))
     while at >= 0 and not string.startswith(text[at:]):
         at = text.find(string[0], at + 1)
     return len(text) if at < 0 else at

@@ -1,15 +1,13 @@
 """Gives argument values the type that the tool's schema asks for. Results are JSON text."""
 
-import json
 import re
-from typing import Any, NoReturn
 
+from model.text.json_codec import escape_surrogates, from_json, to_json
 from model.text.reading.scanner import Write
 from model.text.schemas import Parameter, type_of
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _HEAD = 6  # characters enough to tell that a value is no JSON word
 _OPENINGS = {
     "object": r"\{",
@@ -21,26 +19,12 @@ _OPENINGS = {
 }
 
 
-def to_json(value: Any) -> str:
-    """JSON as chat templates write it. Only a lone surrogate, which has no UTF-8, is escaped."""
-    text = json.dumps(value, ensure_ascii=False)
-    return _SURROGATE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
-
-
-def from_json(text: str) -> Any:
-    """Raises ValueError for anything but JSON proper."""
-    try:
-        return json.loads(text, parse_constant=_refuse)
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
-
-
 def as_json(text: str) -> tuple[str, str] | None:
     """The JSON that bare text spells, and its type."""
     text = text.strip(" \t\r\n")
     text = PYTHON_WORDS.get(text, text)
     try:
-        return text, type_of(from_json(text))
+        return escape_surrogates(text), type_of(from_json(text))
     except ValueError:
         return None
 
@@ -100,7 +84,3 @@ def _may_be_other_than_string(text: str, parameter: Parameter) -> bool:
     if "string" not in parameter.types:
         return True
     return any(re.match(_OPENINGS[name], text) for name in parameter.types - {"string"})
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")

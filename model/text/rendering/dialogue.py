@@ -4,15 +4,17 @@ In a `Dialogue`, a turn with calls is followed at once by one result for each ca
 order, and there are no other results. Most formats link a result to its call by position alone.
 """
 
-import json
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import UTC, date, datetime
 from itertools import groupby
-from typing import NoReturn, Protocol
+from typing import Protocol
 
 from model.text.images.marks import mark
 from model.text.images.picture import Picture
+from model.text.json_codec import from_json
 from model.text.shield import Shield
 from wire.documents import notice
 from wire.errors import InvalidRequest, Unsupported
@@ -38,6 +40,11 @@ class Turn:
     call_id: str | None = None
 
 
+def today() -> date:
+    """In UTC, so that replicas render the same prompt wherever they run."""
+    return datetime.now(UTC).date()
+
+
 @dataclass(frozen=True, slots=True)
 class Dialogue:
     turns: tuple[Turn, ...]
@@ -49,6 +56,7 @@ class Dialogue:
     arguments: Json = field(default_factory=dict)  # the client's own, for the template
     output_format: OutputFormat | None = None
     pictures: tuple[Picture, ...] = ()  # which marks in the turns' text name by number
+    day: date = field(default_factory=today)  # fixed, as one prompt takes several renderings
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,14 +158,10 @@ def _shown(part: str | Image, role: Role) -> str | Picture:
 def _arguments(text: str, shield: Shield) -> Json:
     """An agent replays a bad call for ever, so it is shown as it was, and never refused."""
     try:
-        arguments = shield.hide_within(json.loads(text.strip() or "{}", parse_constant=_not_json))
-    except (ValueError, RecursionError):
+        arguments = shield.hide_within(from_json(text.strip() or "{}"))
+    except ValueError:
         arguments = None
     return arguments if isinstance(arguments, dict) else {"arguments": shield.hide(text)}
-
-
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
 
 
 def _function(tool: Tool, shield: Shield) -> Json:
@@ -204,11 +208,11 @@ def _with_results_in_place(turns: Sequence[Turn]) -> Iterator[Turn]:
 
 def _answers(calls: Sequence[Call], between: Sequence[Turn]) -> Iterator[Turn]:
     """What lies between two assistant turns, with the results of the first one's calls in front."""
-    by_id: dict[str | None, list[int]] = {}
+    by_id: dict[str | None, deque[int]] = {}
     for index, turn in enumerate(between):
         if turn.role == "tool":
-            by_id.setdefault(turn.call_id, []).append(index)
-    matches = [by_id[call.id].pop(0) if by_id.get(call.id) else None for call in calls]
+            by_id.setdefault(turn.call_id, deque()).append(index)
+    matches = [by_id[call.id].popleft() if by_id.get(call.id) else None for call in calls]
     # Some clients make up the ids of their results, or send none.
     unclaimed = iter(sorted(index for indices in by_id.values() for index in indices))
     matches = [next(unclaimed, None) if index is None else index for index in matches]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import date
 from typing import Any, NoReturn
 
 import jinja2
@@ -17,6 +17,8 @@ from model.text import shield
 from model.text.rendering.dialogue import Turn
 from wire.request import Json
 
+ANY_DAY = date(2000, 1, 1)  # for probes, whose results are compared with each other
+
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
@@ -25,14 +27,13 @@ class Refused(Exception):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str], now: datetime) -> None:
-        """The template's clock stands still at `now`: a new date would empty the prefix cache."""
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self.source = source
         sandbox = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         sandbox.filters |= {"tojson": _to_json, "from_json": json.loads}
-        sandbox.globals |= {"raise_exception": _raise, "strftime_now": now.strftime, **named_tokens}
+        sandbox.globals |= {"raise_exception": _raise, **named_tokens}
         try:
             self._template = sandbox.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -49,11 +50,14 @@ class ChatTemplate:
         *,
         open_reply: bool,
         arguments: Mapping[str, Any],
+        day: date = ANY_DAY,
     ) -> str:
+        """The template's clock has no time of day, or no two prompts would share a prefix."""
         tools = functions and [{"type": "function", "function": entry} for entry in functions]
         variables = {"messages": messages, "tools": tools, "add_generation_prompt": open_reply}
+        defaults = {"documents": None, "strftime_now": day.strftime}
         try:
-            return self._template.render({"documents": None, **arguments, **variables})
+            return self._template.render({**defaults, **arguments, **variables})
         except Exception as error:  # a template is a program, and can fail like any other
             raise Refused(shield.reveal(" ".join(str(error).split()))) from error
 

@@ -2,25 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
+from datetime import date
 from typing import Any
 
 from model.text.images.marks import as_parts, mark
 from model.text.images.tiling import PLACEHOLDER
-from model.text.rendering.jinja import ChatTemplate, Refused
+from model.text.rendering.jinja import ANY_DAY, ChatTemplate, Refused
 from wire.request import Json
 
 
-def template_for_images(
-    source: str, named_tokens: Mapping[str, str], now: datetime
-) -> ChatTemplate:
+def template_for_images(source: str, named_tokens: Mapping[str, str]) -> ChatTemplate:
     """One that knows no parts gets text, in which an image's mark does as well."""
-    template = _PartsTemplate(source, named_tokens, now)
+    template = _PartsTemplate(source, named_tokens)
     probe = [{"role": "user", "content": mark(0)}]
     with suppress(Refused):
         if PLACEHOLDER + mark(0) in template.render(probe, None, open_reply=True, arguments={}):
             return template
-    return ChatTemplate(source, named_tokens, now)
+    return ChatTemplate(source, named_tokens)
 
 
 class _PartsTemplate(ChatTemplate):
@@ -31,9 +29,12 @@ class _PartsTemplate(ChatTemplate):
         *,
         open_reply: bool,
         arguments: Mapping[str, Any],
+        day: date = ANY_DAY,
     ) -> str:
         in_parts = [
             each | {"content": as_parts(text)} if isinstance(text := each["content"], str) else each
             for each in messages
         ]
-        return super().render(in_parts, functions, open_reply=open_reply, arguments=arguments)
+        return super().render(
+            in_parts, functions, open_reply=open_reply, arguments=arguments, day=day
+        )

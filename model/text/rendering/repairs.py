@@ -8,7 +8,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import count, takewhile
+from itertools import count, groupby, takewhile
 
 from model.text.rendering.dialogue import Call, Turn, paragraphs
 
@@ -36,17 +36,17 @@ def without_late_system(turns: Turns, *, into_results: bool) -> Turns:
     """
     head, rest = split_head(turns)
     hosts = ("user", "tool") if into_results else ("user",)
-    repaired = list(head)
+    runs = [[turn] for turn in head]
     for turn in rest:
         if turn.role != "system":
-            repaired.append(turn)
+            runs.append([turn])
             continue
-        note = f"<system-reminder>\n{turn.text}\n</system-reminder>"
-        if repaired[-1].role in hosts:
-            repaired[-1] = replace(repaired[-1], text=paragraphs(repaired[-1].text, note))
+        note = Turn("user", f"<system-reminder>\n{turn.text}\n</system-reminder>")
+        if runs[-1][0].role in hosts:
+            runs[-1].append(note)
         else:
-            repaired.append(Turn("user", note))
-    return repaired
+            runs.append([note])
+    return [_joined(run, run[0]) for run in runs]
 
 
 def without_system(turns: Turns) -> Turns:
@@ -70,17 +70,12 @@ def without_empty_replies(turns: Turns) -> Turns:
 
 def alternating(turns: Turns) -> Turns:
     """Join neighbours of one role, and close a tool loop before the user speaks again."""
-    repaired = list(turns[:1])
-    for turn in turns[1:]:
-        last = repaired[-1]
-        if turn.role == last.role != "tool":
-            text = paragraphs(last.text, turn.text)
-            reasoning = paragraphs(last.reasoning, turn.reasoning)
-            repaired[-1] = replace(turn, text=text, reasoning=reasoning)
-        elif (last.role, turn.role) == ("tool", "user"):
-            repaired += [Turn("assistant", "Noted."), turn]
-        else:
-            repaired.append(turn)
+    repaired: list[Turn] = []
+    for role, neighbours in groupby(turns, lambda turn: turn.role):
+        run = list(neighbours)
+        if role == "user" and repaired and repaired[-1].role == "tool":
+            repaired.append(Turn("assistant", "Noted."))
+        repaired += run if role == "tool" else [_joined(run, run[-1])]
     return repaired
 
 
@@ -134,6 +129,14 @@ def with_results(turns: Turns) -> Iterator[tuple[Turn, Turns]]:
     for index, turn in enumerate(turns):
         if turn.role != "tool":
             yield turn, turns[index + 1 : index + 1 + len(turn.calls)]
+
+
+def _joined(run: Turns, host: Turn) -> Turn:
+    """One of the run's turns, with the words of them all."""
+    if len(run) == 1:
+        return host
+    text = paragraphs(*(turn.text for turn in run))
+    return replace(host, text=text, reasoning=paragraphs(*(turn.reasoning for turn in run)))
 
 
 def _with_ids(turns: Turns, new_id: Callable[[Call, int], str]) -> Turns:

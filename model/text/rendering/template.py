@@ -142,6 +142,7 @@ class TemplateRenderer:
             tools or (None if can.takes_null_tools else []),
             open_reply=open_reply,
             arguments=self._switches(dialogue) | dialogue.arguments,
+            day=dialogue.day,
         )
 
     def _switches(self, dialogue: Dialogue) -> Json:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from model.text.images.marks import without_marks
 from model.text.rendering.dialogue import Call, Turn, paragraphs
 from model.text.rendering.repairs import Turns, with_results
-from model.text.schemas import listed
+from model.text.schemas import required_keys
 from model.text.syntax import Syntax
 from wire.request import Json
 
@@ -110,7 +110,7 @@ def _without_boilerplate(function: Json) -> Json:
 def _with_options_only_named(function: Json) -> Json:
     """Shown many optional parameters in full, a small model fills them all in with guesses."""
     schema = function["parameters"]
-    properties, required = schema.get("properties"), listed(schema, "required")
+    properties, required = schema.get("properties"), set(required_keys(schema))
     if not isinstance(properties, dict) or not required:
         return function
     options = [key for key in properties if key not in required]
@@ -122,8 +122,7 @@ def _with_options_only_named(function: Json) -> Json:
 
 
 def _shortest_call(function: Json) -> tuple[str, Json]:
-    required = listed(function["parameters"], "required")
-    return function["name"], {key: "..." for key in required if isinstance(key, str)}
+    return function["name"], dict.fromkeys(required_keys(function["parameters"]), "...")
 
 
 def _has_failed(result: Turn) -> bool:

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 
+from model.text.json_codec import to_json
 from model.text.lark.reply import Demands, ReplyGrammar
 from model.text.lark.rules import Rules
 from model.text.reading.reply import Framing, Reply
 from model.text.reading.scanner import Malformed, Markers, Scanner, Steps, discard
-from model.text.reading.values import to_json
 from wire.request import Json, Tool
 
 Calls = Sequence[tuple[str, Json]]
@@ -24,6 +24,7 @@ class Syntax(ABC):
     openers: tuple[str, ...] = ()  # may begin calls anywhere
     unmarked_openers: tuple[str, ...] = ()  # only at a line's start, outside a code fence
     guarded_openers: tuple[str, ...] = ()  # a grammar takes over after these; the first is usual
+    opens_each_call = False  # and not one block that holds them all
     other_markers: tuple[str, ...] = ()  # that the model may write, and `write_calls` doesn't
 
     @abstractmethod
@@ -47,9 +48,9 @@ class Syntax(ABC):
     def reply_grammar(self, rules: Rules, demands: Demands) -> str:
         rests = self.calls_grammar(rules, demands.tools, demands.parallel) if demands.tools else []
         calls = dict(zip(self.guarded_openers, map(rules.rule, rests), strict=False))
-        two_calls = self.write_calls([("name", {})] * 2)
-        opens_each = any(two_calls.count(opener) == 2 for opener in self.guarded_openers[:1])
-        grammar = ReplyGrammar(rules, demands, calls, self.openers, opens_each_call=opens_each)
+        grammar = ReplyGrammar(
+            rules, demands, calls, self.openers, opens_each_call=self.opens_each_call
+        )
         return grammar.with_reasoning(
             self.think_open, self.think_close, padded=self.framing.padded_reasoning
         )

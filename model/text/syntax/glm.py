@@ -6,13 +6,7 @@ GLM-4.5 and 4.6 put a newline between the tags.
 import re
 from collections.abc import Sequence
 
-from model.text.lark.rules import (
-    NEWLINES,
-    Rules,
-    either,
-    literal,
-    repeated,
-)
+from model.text.lark.rules import NEWLINES, Rules, either, literal, repeated
 from model.text.lark.tagged_arguments import ParameterTags, TaggedArguments
 from model.text.reading.reply import Framing, Reply
 from model.text.reading.scanner import Markers, Scanner, Steps
@@ -32,6 +26,7 @@ class Glm(Syntax):
     stop_markers = ("<|user|>", "<|observation|>", "<|endoftext|>")
     framing = Framing(padded_reasoning=True, call_gap="\n")
     openers = guarded_openers = (_OPEN,)
+    opens_each_call = True
 
     def write_calls(self, calls: Calls) -> str:
         pieces = []

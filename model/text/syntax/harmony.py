@@ -6,17 +6,13 @@ The prompt ends in `<|start|>assistant`, so the reply begins inside a header.
 import re
 from collections.abc import Sequence
 
+from model.text.json_codec import to_json
 from model.text.lark.json_arguments import JsonArguments
 from model.text.lark.reply import Demands, formatted
-from model.text.lark.rules import (
-    Rules,
-    either,
-    literal,
-)
+from model.text.lark.rules import Rules, either, literal
 from model.text.reading.json_calls import read_named_call
 from model.text.reading.reply import Reply
 from model.text.reading.scanner import Malformed, Markers, Scanner, Steps
-from model.text.reading.values import to_json
 from model.text.syntax.base import Calls, Syntax
 from wire.request import Tool
 

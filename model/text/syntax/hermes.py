@@ -2,18 +2,12 @@
 
 from collections.abc import Sequence
 
+from model.text.json_codec import to_json
 from model.text.lark.json_calls import call_object
-from model.text.lark.rules import (
-    NEWLINES,
-    SPACE,
-    Rules,
-    literal,
-    repeated,
-)
+from model.text.lark.rules import NEWLINES, SPACE, Rules, literal, repeated
 from model.text.reading.json_calls import CallObject, read_call_array
 from model.text.reading.reply import Framing, Reply
 from model.text.reading.scanner import Scanner, Steps
-from model.text.reading.values import to_json
 from model.text.syntax.base import Calls, Syntax
 from wire.request import Tool
 
@@ -25,6 +19,7 @@ class Hermes(Syntax):
     stop_markers = ("<|im_end|>",)
     framing = Framing(padded_reasoning=True, call_gap="\n")
     openers = guarded_openers = (OPEN,)
+    opens_each_call = True
 
     def write_calls(self, calls: Calls) -> str:
         objects = (to_json({"name": name, "arguments": arguments}) for name, arguments in calls)

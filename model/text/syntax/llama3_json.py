@@ -2,19 +2,13 @@
 
 from collections.abc import Sequence
 
-from model.text.lark.json_calls import BEFORE_NAME, after_name, call_object, quoted
+from model.text.json_codec import to_json
+from model.text.lark.json_calls import BEFORE_NAME, after_name, call_object
 from model.text.lark.reply import Demands, formatted
-from model.text.lark.rules import (
-    ANY_TEXT,
-    Rules,
-    either,
-    literal,
-    repeated,
-)
+from model.text.lark.rules import ANY_TEXT, Rules, either, literal, quoted, repeated
 from model.text.reading.json_calls import CallObject
 from model.text.reading.reply import Reply
 from model.text.reading.scanner import Scanner, Steps
-from model.text.reading.values import to_json
 from model.text.syntax.base import Calls, Syntax
 from wire.request import Tool
 

@@ -3,13 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from model.text.lark.rules import (
-    NEWLINES,
-    Rules,
-    either,
-    literal,
-    repeated,
-)
+from model.text.lark.rules import NEWLINES, Rules, either, literal, repeated
 from model.text.lark.tagged_arguments import ParameterTags, TaggedArguments
 from model.text.reading.reply import Framing, Reply
 from model.text.reading.scanner import Markers, Scanner, Steps

@@ -5,21 +5,13 @@ Small 3.2 puts `[CALL_ID]ID` after the name.
 
 from collections.abc import Sequence
 
+from model.text.json_codec import to_json
 from model.text.lark.json_arguments import JsonArguments
-from model.text.lark.json_calls import call_array, call_object, quoted
-from model.text.lark.rules import (
-    COLON,
-    COMMA,
-    SPACE,
-    Rules,
-    either,
-    literal,
-    repeated,
-)
+from model.text.lark.json_calls import call_array, call_object
+from model.text.lark.rules import COLON, COMMA, SPACE, Rules, either, literal, quoted, repeated
 from model.text.reading.json_calls import read_call_array, read_named_call
 from model.text.reading.reply import Reply
 from model.text.reading.scanner import Scanner, Steps
-from model.text.reading.values import to_json
 from model.text.syntax.base import Calls, Syntax
 from wire.request import Tool
 
@@ -32,6 +24,7 @@ class Mistral(Syntax):
     stop_markers = ("</s>",)
     think_open, think_close = "[THINK]", "[/THINK]"
     openers = guarded_openers = (_CALLS,)
+    opens_each_call = True
     other_markers = (_ID,)
 
     def write_calls(self, calls: Calls) -> str:

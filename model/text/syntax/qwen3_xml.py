@@ -3,13 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from model.text.lark.rules import (
-    NEWLINES,
-    Rules,
-    either,
-    literal,
-    repeated,
-)
+from model.text.lark.rules import NEWLINES, Rules, either, literal, repeated
 from model.text.lark.tagged_arguments import ParameterTags, TaggedArguments
 from model.text.reading.reply import Framing, Reply
 from model.text.reading.scanner import Markers, Scanner, Steps
@@ -37,6 +31,7 @@ class Qwen3Xml(Syntax):
     stop_markers = ("<|im_end|>",)
     framing = Framing(padded_reasoning=True, call_gap="\n\n")
     openers = guarded_openers = ("<tool_call>",)
+    opens_each_call = True
     unmarked_openers = ("<function=",)
 
     def write_calls(self, calls: Calls) -> str:

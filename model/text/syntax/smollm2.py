@@ -2,17 +2,13 @@
 
 from collections.abc import Sequence
 
+from model.text.json_codec import to_json
 from model.text.lark.json_calls import call_array, call_object
-from model.text.lark.rules import (
-    SPACE,
-    Rules,
-    literal,
-)
+from model.text.lark.rules import SPACE, Rules, literal
 from model.text.reading.json_calls import CallObject
 from model.text.reading.json_text import read_separator
 from model.text.reading.reply import Reply
 from model.text.reading.scanner import Scanner, Steps
-from model.text.reading.values import to_json
 from model.text.syntax.base import Calls
 from model.text.syntax.hermes import CLOSE, OPEN, Hermes
 from wire.request import Tool
@@ -20,6 +16,7 @@ from wire.request import Tool
 
 class SmolLM2(Hermes):
     name = "smollm2"
+    opens_each_call = False
     unmarked_openers = ('{"name":', '[{"name":')  # under a long prompt it forgets the tags
 
     def write_calls(self, calls: Calls) -> str:

@@ -4,6 +4,7 @@ from random import Random
 
 import pytest
 
+from model.text.reading.stops import StopStrings
 from model.text.syntax import SYNTAXES
 from tests.support.replies import parse, tool
 from wire.events import FinishReason
@@ -120,3 +121,18 @@ def test_no_text_loses_prose(format):
         if not {"broken_call", "text_after_calls"} & {*parsed.repairs}:
             said = parsed.reasoning + parsed.text + parsed.arguments + str(parsed.calls)
             assert all(word in said for word in re.findall(r"word\d", raw)), raw
+
+
+def test_stop_strings_hold_back_just_what_may_become_one():
+    random = Random(0)
+    for _ in range(100):
+        strings = ["".join(random.choices("ab", k=random.randint(3, 7))) for _ in range(3)]
+        stops, seen, sent, matched = StopStrings(strings), "", "", None
+        while matched is None:
+            seen += random.choice("aabbc")
+            text, matched = stops.feed(seen[-1])
+            sent += text
+            tails = (seen[at:] for at in range(len(seen) + 1))
+            held = next(tail for tail in tails if any(each.startswith(tail) for each in strings))
+            assert matched == max(filter(seen.endswith, strings), key=len, default=None)
+            assert sent + (matched or held) == seen

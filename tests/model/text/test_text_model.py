@@ -1,7 +1,7 @@
 import json
 import subprocess
 import sys
-from datetime import datetime, timedelta
+from datetime import datetime
 
 import pytest
 
@@ -113,13 +113,18 @@ def test_named_templates_serve_chat_and_tool_use(tmp_path):
     assert model.render(conversation(user("Hi"), tools=(READ,))).text.startswith("read_file<")
 
 
-def test_templates_have_transformers_helpers_and_a_clock_that_stands_still():
-    template = "{% generation %}{{ eos_token }}{% endgeneration %}{{ strftime_now('%F %T.%f') }}|"
+def test_templates_have_transformers_helpers_and_todays_date_in_utc(monkeypatch):
+    class Clock(datetime):
+        @classmethod
+        def now(cls, tz):
+            return moment.astimezone(tz)
+
+    template = "{% generation %}{{ eos_token }}{% endgeneration %}{{ strftime_now('%F %T') }}|"
     model = tiny_text_model(template=template + CHATML)
-    text = model.render(HELLO).text
-    printed = datetime.fromisoformat(text.removeprefix("<|im_end|>").partition("|")[0])
-    assert abs(datetime.now() - printed) < timedelta(hours=1)
-    assert model.render(HELLO).text == text
+    monkeypatch.setattr("model.text.rendering.dialogue.datetime", Clock)
+    for time, day in [("15:59", "2031-05-06"), ("16:01", "2031-05-07")]:
+        moment = datetime.fromisoformat(f"2031-05-06T{time}-08:00")
+        assert model.render(HELLO).text.startswith(f"<|im_end|>{day} 00:00:00|")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from model.text.lark.reply import call_start
 from tests.support.guided import Guided
 from tests.support.replies import parse, tool
-from wire.request import Tool
+from wire.request import Lark, Tool
 
 FORMATS = ["hermes", "deepseek_v4", "qwen3_xml", "glm", "minimax_m2"]
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -55,6 +55,38 @@ def test_a_file_may_hold_the_closing_tag(model, content):
         assert_arrives(model, schema, {"content": text, "path": "a.xml"})
         assert_arrives(model, schema, {"path": "a.xml", "content": text})
     assert_arrives(model, schema, {"content": f"a\n{closer}\nb{closer}c\n{closer}\n", "path": ""})
+
+
+def test_a_patch_or_a_pattern_may_hold_the_closing_tag(model):
+    closer = "</arg_value>" if model.format == "glm" else "</parameter>"
+    patch = Lark('start: "*** Begin\\n" /.*\\n/+ "*** End"')
+    tools = [Tool("f", "", needing(input=TEXT), input_format=patch)]
+    for lines in (f"+<a>1{closer}\n+<b/>", f"{closer}\n<b/>{closer}{closer}"):
+        arguments = {"input": f"*** Begin\n{lines}\n*** End"}
+        written = model.syntax.write_calls([("f", arguments)])
+        assert model.admits(model.constrain(tools), written)
+        assert parse(model.format, written, tools=tools).calls == [("f", arguments)]
+        assert_arrives(model, needing(input=TEXT | {"pattern": "End$"}), arguments)
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+def test_a_pattern_cannot_hold_what_would_end_it(guided, format):
+    model, schema = guided(format), needing(a=TEXT | {"pattern": "End$"})
+    _, _, tags = model.syntax.write_calls([("f", {"a": "?"})]).partition("?")
+    assert not admits(model, schema, {"a": f"1{tags} End"})
+
+
+def test_a_reference_that_is_no_pointer_is_not_taken_for_the_root(model):
+    schema = needing(a={"$ref": "#count"}) | {"$defs": {"n": INTEGER | {"$anchor": "count"}}}
+    assert_arrives(model, schema, {"a": 1})
+
+
+def test_references_are_followed_in_schemas_and_not_in_data(model):
+    data = {"$ref": "#/$defs/either/anyOf/1"}
+    array = {"type": "array", "prefixItems": [data, {"const": data}]}
+    schema = needing(a=array) | {"$defs": {"either": {"anyOf": [INTEGER, TEXT]}}}
+    assert_arrives(model, schema, {"a": ["b", data]})
+    assert not admits(model, schema, {"a": [1, data]})
 
 
 @pytest.mark.parametrize("format", FORMATS[1:])

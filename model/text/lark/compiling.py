@@ -1,0 +1,79 @@
+"""Hands a grammar to llguidance, in the server to check it and in the worker to apply it."""
+
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+# llguidance recurses along a chain of references, and a stack that overflows ends the process.
+# The densest chains found take 1.2 KB a character. Only what is used of a stack takes memory.
+_STACK_A_CHARACTER = 3 * 2**10
+_LEAST_STACK = 8 * 2**20
+_MOST_STACK = 768 * 2**20  # no chain leaves one client's schema, which has 256 KiB at most
+_SHORT = 1024  # characters, which any thread has the stack for
+
+_setting_stack_size = threading.Lock()
+
+
+def new_matcher(source: str, tokenizer: LLTokenizer) -> LLMatcher:
+    """A matcher, which may be in error. The GIL is released meanwhile."""
+
+    def compile() -> LLMatcher:
+        matcher = LLMatcher(tokenizer, source, log_level=0, limits=_limits())
+        matcher.compute_bitmask()  # the first mask is the slowest, and copies inherit its work
+        return matcher
+
+    if len(source) <= _SHORT:
+        return compile()
+    return _on_stack_of(min(_LEAST_STACK + _STACK_A_CHARACTER * len(source), _MOST_STACK), compile)
+
+
+def fault_in(source: str) -> str | None:
+    """Why a grammar doesn't compile, in one line."""
+    try:
+        matcher = new_matcher(source, bytes_tokenizer())
+    except UnicodeEncodeError:
+        return "it holds a lone surrogate"
+    if not matcher.is_error():
+        return None
+    # The rest quotes our own source, at positions that would mean nothing to the client.
+    first, *rest = matcher.get_error().strip().split("\n")
+    causes = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
+    return " ".join([re.sub(r"^at \d+\(\d+\): ", "", first)[:300], *causes])
+
+
+@lru_cache(maxsize=1024)
+def fault_in_rule(body: str) -> str | None:
+    return fault_in(f"start: {body}")
+
+
+@cache
+def bytes_tokenizer() -> LLTokenizer:
+    """Enough to check a grammar over text, and it spares the server a trie of the vocabulary."""
+    return LLTokenizer("byte")
+
+
+def _on_stack_of(size: int, work: Callable[[], LLMatcher]) -> LLMatcher:
+    with ThreadPoolExecutor(1, thread_name_prefix="llguidance") as thread:
+        # Python has only one setting, for whichever thread starts next.
+        with _setting_stack_size:
+            usual = threading.stack_size(size - size % 2**20)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
+def _limits() -> LLParserLimits:
+    """Room for an agent with hundreds of tools."""
+    return LLParserLimits(
+        max_items_in_row=20_000,
+        step_max_items=500_000,
+        initial_lexer_fuel=10_000_000,
+        step_lexer_fuel=2_000_000,
+        verbose_errors=False,
+    )
