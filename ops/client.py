@@ -33,6 +33,7 @@ ApiKey = Annotated[
 
 _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 600.0  # with a server that is not ours, and says that it is not ready
+_UNUSABLE_PROXY = (ImportError, ValueError, httpx.InvalidURL)  # as httpx reads the variables
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
 
 
@@ -74,11 +75,7 @@ class Server:
         except httpx.RequestError as error:
             reason = str(error) or type(error).__name__
             raise StartupError(f"The server at {self.url} gave no reply: {reason!r}.") from None
-        except (
-            ImportError,
-            ValueError,
-            httpx.InvalidURL,
-        ) as error:  # for a proxy that it can't use
+        except _UNUSABLE_PROXY as error:
             raise StartupError(
                 f"The proxy variables don't allow a request to {self.url} "
                 f"({type(error).__name__}); name an http:// proxy, or put {self.host} in no_proxy."
@@ -132,6 +129,8 @@ def served_model(server: Server) -> Model:
     if response.status_code == 401:
         problem = "refuses that key" if server.api_key else "needs a key"
         raise StartupError(f"The server at {server.url} {problem}; pass its --api-key.")
+    if response.status_code in (403, 503):  # a host name that it doesn't know, or a shutdown
+        raise StartupError(f"The server at {server.url} says {_complaint(response)!r}.")
     try:
         entry: Any = response.json()["data"][0]
         return Model(str(entry["id"]), int(entry["max_model_len"]))
@@ -163,7 +162,8 @@ def server_at(
         raise StartupError(f"{key_option}: a key goes in a header, so it must be printable ASCII.")
     # People paste the SDKs' base URL, which ends in /v1, or leave the scheme out.
     address = _parsed(text if "://" in text else f"http://{text}")
-    if address.userinfo if address else "@" in text:
+    has_password = "@" in text if address is None else bool(address.userinfo)
+    if has_password:
         raise StartupError(f"{url_option}: leave the name and password out, and pass {key_option}.")
     if address is None:
         raise StartupError(f"{url_option}: {url!r} is not an address like http://127.0.0.1:8000.")
@@ -218,12 +218,14 @@ def _wait_until_ready(server: Server) -> None:
 
 def _why_unready(server: Server) -> str | None:
     reply = server.get("/health")
-    if reply.status_code != 503:
-        return None
+    return _complaint(reply) if reply.status_code == 503 else None
+
+
+def _complaint(reply: httpx.Response) -> str:
     try:
-        return str(reply.json()["error"]["message"]) or "503"
+        return str(reply.json()["error"]["message"] or reply.status_code)
     except (ValueError, LookupError, TypeError):
-        return "503"
+        return str(reply.status_code)
 
 
 def _is_healthy(server: Server) -> bool:

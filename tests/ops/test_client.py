@@ -150,6 +150,12 @@ def test_another_program_is_not_taken_for_a_server(body):
         find_server(url, None)
 
 
+def test_a_server_that_forbids_us_is_not_taken_for_another_program():
+    refusal = (403, '{"error": {"message": "Unknown host."}}')
+    with answering(refusal, refusal) as url, pytest.raises(StartupError, match="Unknown host"):
+        find_server(url, None)
+
+
 def test_a_private_authority_is_trusted_once_it_is_named(tmp_path, monkeypatch):
     authority = trustme.CA()
     with answering((200, "ok"), authority=authority) as url:
