@@ -29,6 +29,9 @@ TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Chip(108, 163 << 10)),
     "sm_89": (GPUTarget("cuda", 89, 32), Chip(128, 99 << 10)),
     "sm_90": (GPUTarget("cuda", 90, 32), Chip(132, 227 << 10)),
+    "sm_100": (GPUTarget("cuda", 100, 32), Chip(148, 227 << 10)),
+    "sm_120": (GPUTarget("cuda", 120, 32), Chip(170, 99 << 10)),
+    "gfx950": (GPUTarget("hip", "gfx950", 64), Chip(256, 160 << 10)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Chip(304, 64 << 10)),
 }
 NETWORKS = {

@@ -1,5 +1,6 @@
 """The kernels that only this network needs: the backend's own, or else plain torch."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,15 +20,13 @@ def open_balance(backend: Backend[Any, Any], sizes: Sizes) -> Balance:
 def open_sparse(backend: Backend[Any, Any], config: Config, dtype: torch.dtype) -> SparseKernels:
     """Calls each in every form: a GPU compiles and checks one at its first call, which is slow."""
     kernels, sizes = sparse_kernels(backend), config.sizes
-    with backend.device:
-        first = torch.zeros(1, 1, dtype=torch.int64)
-        queries = torch.zeros(1, sizes.num_attention_heads, sizes.head_dim)
-        sinks = torch.zeros(sizes.num_attention_heads)
-        selection = Selection(torch.zeros(1, sizes.head_dim, dtype=dtype), first)
-        for selections in ([selection], [selection, selection]):
-            kernels.attention(queries, selections, sinks, 1.0)
-        queries = torch.zeros(1, sizes.index_n_heads, sizes.index_head_dim)
-        for rate in {layer.rate for layer in config.layers if layer.rate and layer.indexed}:
-            keys = torch.zeros(1, config.block_size // rate, sizes.index_head_dim, dtype=dtype)
-            kernels.index_scores(queries, queries[:, :, 0], keys, first, first[0])
+    zeros = partial(torch.zeros, device=backend.device)
+    first, heads = zeros(1, 1, dtype=torch.int64), sizes.num_attention_heads
+    selection = Selection(zeros(1, sizes.head_dim, dtype=dtype), first)
+    for selections in ([selection], [selection, selection]):
+        kernels.attention(zeros(1, heads, sizes.head_dim), selections, zeros(heads), 1.0)
+    queries = zeros(1, sizes.index_n_heads, sizes.index_head_dim)
+    for rate in {layer.rate for layer in config.layers if layer.rate and layer.indexed}:
+        keys = zeros(1, config.block_size // rate, sizes.index_head_dim, dtype=dtype)
+        kernels.index_scores(queries, queries[:, :, 0], keys, first, first[0])
     return kernels

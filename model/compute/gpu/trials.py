@@ -100,7 +100,6 @@ def try_attention(kernels: TritonBackend, attention: Attention) -> None:
     """A prefill and a decode step, with the keys split among programs and without."""
     attention, heads = _tamed(attention), attention.heads
     twin = reference.ReferenceBackend(kernels.precision)
-
     for backend, rotates in ((kernels, heads.dim % 2 == 0), (kernels.unsplit(), False)):
         shape = (6, 1, kernels.kv_bytes(heads, bool(attention.latent)))
         ours = torch.full(shape, 0xFF, dtype=torch.uint8, device=kernels.device)  # NaN

@@ -43,9 +43,10 @@ class TritonBackend:
         self.precision = precision
         self.device = device
         self._chip = chip
-        # On AMD, tensors under 2 GiB would get other code than a real pool: theirs would be
-        # checked at start-up, and its own compiled in the first request.
+        # With these, AMD's kernels are compiled anew for a tensor of over 2 GiB. So a real pool's
+        # would not be those that were checked, and a request would wait for them.
         triton.knobs.amd.use_buffer_ops = False
+        # Or cuBLAS may add the parts of a split product in bfloat16.
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
     def unsplit(self) -> "TritonBackend":

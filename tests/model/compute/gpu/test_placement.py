@@ -51,9 +51,20 @@ def launches(monkeypatch):
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", launch)
 
 
+def require_on_host(actual, expected, precision):
+    assert expected.is_cpu and expected.shape == actual.shape
+
+
 def load(folder):
-    backend = TritonBackend(torch.bfloat16, META, Chip(132, 227 << 10))
-    with patch.object(torch, "allclose", return_value=True):  # Loading checks some values.
+    """Through the checks at start-up, which fail for a tensor in the wrong place."""
+    from model.compute.gpu.checked import CheckedBackend
+
+    backend = CheckedBackend(TritonBackend(torch.bfloat16, META, Chip(132, 227 << 10)), pytest.fail)
+    with (
+        patch.object(torch, "allclose", return_value=True),  # Loading checks some values.
+        patch.object(torch.Tensor, "cpu", lambda x: torch.ones(x.shape, dtype=x.dtype)),
+        patch("model.compute.gpu.trials.require_close", require_on_host),
+    ):
         network = build_network(read_json(folder / "config.json"), Weights(folder), backend)
     network.allocate_kv(8, 2)
     return network
