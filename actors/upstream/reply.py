@@ -46,10 +46,9 @@ class UpstreamReply:
             self.ended = self.heard_done = True
             return []
         chunk = read_chunk(frame)
-        self.deltas += not chunk.choices
+        self.deltas += sum(choice.deltas for choice in chunk.choices) if chunk.choices else 1
         events: list[Event] = []
         for position, choice in enumerate(chunk.choices or ()):
-            self.deltas += choice.deltas
             events += self._read(position if choice.index is None else choice.index, choice)
         if chunk.usage and (chunk.usage.prompt_tokens or chunk.usage.completion_tokens):
             self._counts.append(chunk.usage)

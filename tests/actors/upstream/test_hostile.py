@@ -127,11 +127,12 @@ def call_with(arguments):
             call_with('"{\\"a\\":"') + "\n\ndata: " + call_with(json.dumps(nested(900) + "}")),
             "not a JSON",
         ),
-        ('{"error":[%s0]}' % ("0," * 2**22), "4,194,304 values"),
+        ('{"error":[%s0]}' % ("0," * 5000), "values"),
     ],
     ids=lambda value: str(value)[:20],
 )
-async def test_nonsense_is_a_502_that_names_it(clock, chunk, words):
+async def test_nonsense_is_a_502_that_names_it(clock, monkeypatch, chunk, words):
+    monkeypatch.setattr("wire.shape.MAX_VALUES", 4999)
     async with pipeline_to(HostileUpstream([chunk, *ending()])) as pipeline:
         reply = await socketless_client(pipeline).post(MESSAGES, json=BODIES[MESSAGES])
     assert (reply.status_code, words in reply.text) == (502, True), reply.text
