@@ -1,5 +1,7 @@
 """Failures that a client is told about. Each dialect puts them in its own envelope."""
 
+_RETRY_AFTER_SECONDS = 2
+
 
 class ApiError(Exception):
     status = 500
@@ -11,6 +13,12 @@ class ApiError(Exception):
         self.message = message
         self.param = param
         self.code = code or self.code
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Codex gives up on a 429 that names no time."""
+        seconds = self.retry_after or _RETRY_AFTER_SECONDS
+        return {"retry-after": str(seconds)} if self.status in (429, 503) else {}
 
 
 def drop_frames(error: BaseException) -> None:

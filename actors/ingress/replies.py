@@ -20,8 +20,6 @@ logger = logging.getLogger("tercet.request")
 
 T = TypeVar("T")
 
-_RETRY_AFTER_SECONDS = 2
-
 
 def current_request() -> HttpRequest:
     return cast(HttpRequest, quart.request._get_current_object())  # type: ignore[attr-defined]
@@ -60,9 +58,7 @@ async def error_response(cause: Exception) -> Response:
     errors.drop_frames(cause)
     envelope = messages.error_body if speaks_anthropic(request) else openai.error_body
     response = json_response(envelope(error, request.id), error.status)
-    if isinstance(error, errors.Overloaded | errors.Unavailable):
-        # Codex gives up without it.
-        response.headers["retry-after"] = str(error.retry_after or _RETRY_AFTER_SECONDS)
+    response.headers.update(error.headers)
     if allowed := getattr(cause, "valid_methods", None):
         response.headers["allow"] = ", ".join(sorted(allowed))
     return response

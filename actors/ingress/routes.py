@@ -11,7 +11,7 @@ from quart import Response
 from actors.emitter import Write, emit_stream, emit_whole
 from actors.ingress.app import Route
 from actors.ingress.replies import current_request, json_response, read_body, speaks_anthropic
-from actors.pipeline import Pipeline
+from actors.pipeline import Engine, Pipeline
 from model.text.oversize import counting_limit, hopeless_length
 from model.text.vocabulary import Vocabulary
 from wire import chat, completions, messages, openai, responses
@@ -21,7 +21,7 @@ from wire.dialect import Count, Exchange, Generation
 from wire.errors import ContextOverflow, InvalidRequest, NoTokenizer, Unavailable
 from wire.events import Completed
 from wire.openapi import Operation
-from wire.request import Json, RawText
+from wire.request import Json, RawText, Request
 from wire.tokens import DetokenizeBody, TokenizeBody
 
 ENDPOINTS = (*chat.ENDPOINTS, *completions.ENDPOINTS, *responses.ENDPOINTS, *messages.ENDPOINTS)
@@ -79,9 +79,8 @@ class Routes:
         return response
 
     async def count(self, endpoint: Count) -> Response:
-        usage = await self.pipeline.engine.count(await read_body(endpoint.decode))
-        remark = {"tercet": {"estimated": True}} if usage.estimated else {}
-        return json_response(endpoint.encode(usage.prompt_tokens) | remark)
+        engine = self.pipeline.engine
+        return json_response(await count_tokens(engine, endpoint, await read_body(endpoint.decode)))
 
     async def tokenize(self) -> Response:
         pipeline = self.pipeline
@@ -136,3 +135,9 @@ class Routes:
 
     async def version(self) -> Response:
         return json_response({"version": version("tercet")})
+
+
+async def count_tokens(engine: Engine, endpoint: Count, request: Request) -> Json:
+    usage = await engine.count(request)
+    remark = {"tercet": {"estimated": True}} if usage.estimated else {}
+    return endpoint.encode(usage.prompt_tokens) | remark

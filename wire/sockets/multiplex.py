@@ -58,4 +58,5 @@ def done(id: Id, request_id: str, body: Json | None) -> bytes:
 def error(cause: ApiError, id: Id | None = None, request_id: str | None = None) -> bytes:
     """With no id, the fault is in a message that began no request and ends none."""
     head = {"type": "error", "id": id, "request_id": request_id, "status": cause.status}
-    return dumps(head | error_body(cause, ""))
+    headers = {"headers": cause.headers} if cause.headers else {}
+    return dumps(head | headers | error_body(cause, ""))

@@ -15,7 +15,6 @@ from wire.sse import DONE, Frame
 Lane = str | None  # a `stream_id`, or the default lane
 
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
-_RETRY_AFTER_SECONDS = 2  # Codex gives up on a 429 that names no time
 
 
 class _Addressed(Body):
@@ -77,8 +76,7 @@ def events(frames: Sequence[Frame], lane: Lane) -> list[bytes]:
 
 def error(cause: ApiError, lane: Lane = None) -> bytes:
     """Codex ignores an error without `status`. It reads `headers` here, and the SDK inside."""
-    wait = {"retry-after": str(cause.retry_after or _RETRY_AFTER_SECONDS)}
-    headers = {"headers": wait} if cause.status in (429, 503) else {}
+    headers = {"headers": cause.headers} if cause.headers else {}
     details = error_body(cause, "")["error"] | headers
     return _on(lane, {"type": "error", "status": cause.status, "error": details} | headers)
 

@@ -120,7 +120,7 @@ async def _refuse(error: ApiError, headers: list[tuple[bytes, bytes]], send: Sen
         *headers,
         (b"content-type", b"application/json"),
         (b"content-length", b"%d" % len(body)),
-        *([(b"retry-after", b"2")] if isinstance(error, Overloaded | Unavailable) else []),
+        *((name.encode(), value.encode()) for name, value in error.headers.items()),
     ]
     await send(
         {"type": "websocket.http.response.start", "status": error.status, "headers": headers}

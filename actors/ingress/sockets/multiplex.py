@@ -7,7 +7,7 @@ from typing import TypeVar
 import trio
 
 from actors.emitter import Write, emit_stream, emit_whole
-from actors.ingress.routes import ENDPOINTS
+from actors.ingress.routes import ENDPOINTS, count_tokens
 from actors.ingress.sockets.session import Session, Ticket
 from actors.store.turns import Turn
 from wire import responses
@@ -113,9 +113,7 @@ class MultiplexMode:
             request = await _in_thread(decode_count, *resolved)
         else:
             request = await _in_thread(endpoint.decode, body)
-        usage = await session.pipeline.engine.count(request)
-        remark = {"tercet": {"estimated": True}} if usage.estimated else {}
-        return endpoint.encode(usage.prompt_tokens) | remark
+        return await count_tokens(session.pipeline.engine, endpoint, request)
 
     async def _decode(self, endpoint: Generation, body: Json) -> tuple[Exchange, Turn | None]:
         turns, owner = self._session.turns, self._session.caller.owner

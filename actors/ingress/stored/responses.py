@@ -10,7 +10,7 @@ from quart import Response
 from actors.batches.storage import Storage
 from actors.ingress.app import Route
 from actors.ingress.replies import current_request, json_response, read_body
-from actors.ingress.routes import Routes
+from actors.ingress.routes import Routes, count_tokens
 from wire import responses
 from wire.dialect import Generation
 from wire.listing import Page, read_limit, read_number, read_order
@@ -19,7 +19,6 @@ from wire.openapi import Operation
 from wire.request import Json
 from wire.responses import chain
 from wire.responses.decode import Earlier, decode_compact, decode_count
-from wire.responses.resource import input_tokens
 
 if TYPE_CHECKING:
     from actors.store.database import Tables
@@ -67,8 +66,8 @@ class ResponseRoutes:
 
     async def count(self) -> Response:
         request = await trio.to_thread.run_sync(decode_count, *await self._read_resolved())
-        usage = await self.routes.pipeline.engine.count(request)
-        return json_response(input_tokens(usage.prompt_tokens))
+        engine = self.routes.pipeline.engine
+        return json_response(await count_tokens(engine, responses.COUNT, request))
 
     async def compact(self) -> Response:
         served = self.routes.pipeline.engine.served

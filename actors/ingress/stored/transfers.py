@@ -19,9 +19,7 @@ _CLEAN_UP_SECONDS = 10.0
 
 
 def current_upload() -> Upload:
-    body = current_request().body
-    assert isinstance(body, Upload)
-    return body
+    return current_request().body
 
 
 @asynccontextmanager

@@ -10,9 +10,11 @@ import pytest
 import trio
 import trio.testing
 
+from actors import downloads
 from actors.ingress import capacity, tabs, uploads
 from actors.ingress.replies import current_request
 from actors.ingress.sockets import limits as socket_limits
+from actors.scheduler.policy import Limits
 from model.text.images import decoding, picture
 from model.text.oversize import counting_limit
 from model.text.shield import Shield
@@ -237,6 +239,7 @@ async def test_a_keys_sockets_share_that_limit(text, clock, tmp_path, monkeypatc
             await eventually(lambda: host.pipeline.jobs)
             refused = await client.ask(brief)
             assert refused["status"] == 429 and "this key's" in refused["error"]["message"]
+            assert refused["headers"] == {"retry-after": "2"}
         await eventually(lambda: host.serving == 1)
         assert [(await client.ask(brief))["type"] for _ in range(2)] == ["done", "done"]
 
@@ -258,6 +261,7 @@ async def test_a_body_that_nobody_reads_is_not_held(text, clock, tmp_path, metho
 def test_the_manual_states_the_limits_as_they_are():
     settings, config = Settings(), hypercorn_config(socket.socket())
     socket.socket(fileno=int(config.bind[0].removeprefix("fd://"))).close()
+    (image_bytes,) = {downloads.MAX_HELD_BYTES, Limits().max_image_bytes}
     actual = {
         "A body, a socket's message or a batch's line": mebibytes(limits.MAX_BODY_BYTES),
         "An upload or a message batch": mebibytes(uploads.MAX_UPLOAD_BYTES),
@@ -273,6 +277,7 @@ def test_the_manual_states_the_limits_as_they_are():
         "Stop strings": f"{limits.MAX_STOPS}, of {limits.MAX_STOP_LENGTH:,} characters",
         "Logprobs for a token": f"{limits.MAX_LOGPROBS}",
         "Images": f"{picture.MAX_IMAGES}, of {mebibytes(picture.MAX_BYTES)}",
+        "All requests' downloaded images, and likewise their tiles": f"{image_bytes // 2**30} GiB",
         "An image's pixels": f"{decoding.MAX_PIXELS:,}",
         "Reading one PDF": f"{limits.MAX_PDF_SECONDS} CPU-seconds and "
         f"{mebibytes(limits.MAX_PDF_MEMORY)}",

@@ -283,6 +283,9 @@ async def test_a_hopelessly_long_prompt_is_never_tokenized_whole(server, monkeyp
     assert refused["error"]["message"].startswith("prompt is too long: 5000000 tokens > ")
     counted = (await server.client.post("/v1/messages/count_tokens", json=body)).json()
     assert (counted["input_tokens"], counted["tercet"]) == (5_000_000, {"estimated": True})
+    body = {"model": "any", "input": huge}
+    counted = (await server.client.post("/v1/responses/input_tokens", json=body)).json()
+    assert (counted["input_tokens"], counted["tercet"]) == (5_000_000, {"estimated": True})
     turns = [*huge, {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Hi"}]
     body = {"model": "any", "input": turns, "truncation": "auto"}
     assert (await server.client.post("/v1/responses", json=body)).status_code == 200
