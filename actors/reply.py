@@ -71,9 +71,7 @@ class Choice:
                 self.finished = True
                 return events
         if chunk.finish is not None:
-            events += self._parse(self._decoder.flush())
-            if not self.parser.finished:
-                events += self.parser.finish(chunk.finish)
+            events += self.parser.finish(chunk.finish)
             self.finished = True
         return events
 

@@ -23,7 +23,7 @@ from model.protocol import Ready
 from model.sampling import Defaults
 from model.text.grammar import Grammars
 from model.text.images.picture import images_of
-from model.text.oversize import counting_limit, hopeless_length
+from model.text.oversize import counting_limit
 from model.text.prompt import Prompt
 from model.text.text_model import TextModel
 from wire.errors import ApiError, ContextOverflow, InternalError
@@ -110,12 +110,12 @@ class Preparer:
 
     def _render(self, source: Source, request: Request, limit: int) -> Prompt:
         render = partial(self._text.render, output_format=request.output_format, limit=limit)
-        hopeless = partial(hopeless_length, vocabulary=self._text.vocabulary, limit=limit)
         context = self._ready.context_length
-        source = truncated(source, request, context, lambda s: hopeless(s) or len(render(s).tokens))
-        if estimate := hopeless(source):
-            raise ContextOverflow(estimate, context)
-        return render(source)
+        source = truncated(source, request, context, lambda each: len(render(each).tokens))
+        try:
+            return render(source)
+        except ContextOverflow as hopeless:  # which names `limit`, and that may be past the context
+            raise ContextOverflow(hopeless.prompt_tokens, context) from None
 
 
 def truncated(

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from model.protocol import Constraint, ThinkingBudget
 from model.text.files import TextFiles
-from model.text.lark.rules import limits
+from model.text.lark.compiling import new_matcher
 from model.text.syntax import SYNTAXES
 from model.text.vocabulary import Vocabulary
 
@@ -231,8 +231,7 @@ class Guides:
     def _compile(self, grammar: str | None) -> LLMatcher | None:
         if not grammar:
             return None
-        matcher = LLMatcher(self._tokens().llguidance, grammar, log_level=0, limits=limits())
-        matcher.compute_bitmask()  # the first mask is the slowest, and copies inherit its work
+        matcher = new_matcher(grammar, self._tokens().llguidance)
         _check(matcher)
         return matcher
 

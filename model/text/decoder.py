@@ -2,6 +2,7 @@
 
 The only state is the start of a character that the last token left unfinished, so a token costs
 the same however long the reply is. U+FFFD appears only for bytes that no sequel could complete.
+Half a character at the end of a reply is dropped.
 """
 
 from codecs import utf_8_decode
@@ -26,8 +27,3 @@ class TokenDecoder:
             self._strips_space = False
             return text.removeprefix(" ")
         return text
-
-    def flush(self) -> str:
-        """End the text. All that can still be held is half a character, which is dropped."""
-        self._unfinished = b""
-        return ""

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from llguidance import regex_to_lark
 
 from model.text.json_codec import to_json
-from model.text.lark.compiling import _limits as limits  # noqa: F401
-from model.text.lark.compiling import fault_in  # noqa: F401
 from model.text.schemas import with_only_formats
 from wire.request import Json
 

@@ -127,14 +127,14 @@ def test_the_budget_spares_a_call_but_not_a_mention(model):
 
 def test_a_slow_grammar_holds_up_no_other_however_many_choices_wait_for_it(model, monkeypatch):
     slow, quick = (model.constrain(output_format=Regex(text)) for text in ("slow", "quick"))
-    compile, go_on = constraints.LLMatcher, threading.Event()
+    compile, go_on = constraints.new_matcher, threading.Event()
 
-    def compile_slowly(tokenizer, grammar, **options):
+    def compile_slowly(grammar, tokenizer):
         if grammar == slow.grammar:
             go_on.wait()
-        return compile(tokenizer, grammar, **options)
+        return compile(grammar, tokenizer)
 
-    monkeypatch.setattr(constraints, "LLMatcher", compile_slowly)
+    monkeypatch.setattr(constraints, "new_matcher", compile_slowly)
     waiting = [model.guides.start(slow, []) for _ in range(8)]
     try:
         assert model.guides.start(quick, []).ready(60)

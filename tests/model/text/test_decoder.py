@@ -21,7 +21,7 @@ def vocabulary(request):
 
 def pieces(vocabulary, tokens, *, starts_text=True):
     decoder = TokenDecoder(vocabulary, starts_text=starts_text)
-    return [*map(decoder.feed, tokens), decoder.flush()]
+    return [*map(decoder.feed, tokens)]
 
 
 @given(TEXTS)
@@ -47,7 +47,7 @@ def test_every_token_has_the_bytes_that_the_tokenizer_gives_it(vocabulary):
 
 def test_a_character_comes_with_its_last_byte():
     vocabulary = text_model("chatml").vocabulary
-    assert pieces(vocabulary, vocabulary.encode("a🦀")) == ["a", "", "", "", "🦀", ""]
+    assert pieces(vocabulary, vocabulary.encode("a🦀")) == ["a", "", "", "", "🦀"]
 
 
 def test_bytes_that_nothing_could_complete_are_shown_and_passed():
