@@ -1,5 +1,6 @@
 """The child process that holds the weights, and the pipes that lead to it."""
 
+import fcntl
 import logging
 import os
 import signal
@@ -73,22 +74,36 @@ class ProcessLink:
 
 @asynccontextmanager
 async def open_process() -> AsyncIterator[ProcessLink]:
-    """Start a worker, and leave no trace of it. If the server is killed, it sees its pipe close."""
+    """Start a worker, and leave no trace of it, even if the server is killed."""
     plans_out, plans_in = os.pipe()
     control_out, control_in = os.pipe()
     results_out, results_in = os.pipe()
-    plans, control, results = map(trio.lowlevel.FdStream, (plans_in, control_in, results_out))
+    lifeline_out, lifeline_in = os.pipe()
+    our_ends = (plans_in, control_in, results_out, lifeline_in)
+    plans, control, results, lifeline = map(trio.lowlevel.FdStream, our_ends)
     its_ends = (plans_out, control_out, results_in)
-    async with plans, control, results:
+    async with plans, control, results, lifeline:
         try:
-            process = await _spawn(its_ends)
+            process = await _spawn(its_ends, lifeline_out)
+            _kill_at_hangup(lifeline_out, group=process.pid)
         finally:
-            for descriptor in its_ends:
+            for descriptor in (*its_ends, lifeline_out):
                 os.close(descriptor)
         try:
             yield ProcessLink(process, plans, control, results)
         finally:
             await _kill(process)  # it holds nothing that must be saved, and a step may take seconds
+
+
+def _kill_at_hangup(pipe: int, group: int) -> None:
+    """A worker that hangs with the GIL can't see its pipes close, so the kernel sees it instead.
+
+    PR_SET_PDEATHSIG won't do: it fires when the thread that trio spawned from retires.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 async def _kill(process: trio.Process) -> None:
@@ -100,11 +115,11 @@ async def _kill(process: trio.Process) -> None:
     logger.error("Worker %d outlives SIGKILL: it is stuck in a driver or on a disk.", process.pid)
 
 
-async def _spawn(descriptors: tuple[int, ...]) -> trio.Process:
+async def _spawn(descriptors: tuple[int, ...], lifeline: int) -> trio.Process:
     return await trio.lowlevel.open_process(
         [sys.executable, "-P", "-m", "model.compute", *map(str, descriptors)],
         stdin=subprocess.DEVNULL,
-        pass_fds=descriptors,
+        pass_fds=(*descriptors, lifeline),
         env=os.environ | own_path_first(),
         process_group=0,  # Ctrl-C is for the server, which may still have streams to end
     )

@@ -1,9 +1,12 @@
 """The worker's process as the server sees it: its pipe, its effort and its end."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import trio
 import trio.testing
@@ -11,6 +14,7 @@ import trio.testing
 from actors.worker import process
 from actors.worker.effort import Effort, effort_of
 from model.protocol import Report, pack
+from tests.support.processes import until
 
 # It runs each line that it is sent, and says when it has.
 CHILD = "import sys, time\nfor line in sys.stdin: exec(line); print(flush=True)"
@@ -57,11 +61,40 @@ async def test_a_wait_that_is_given_up_in_mid_message_loses_nothing(autojump_clo
 
 
 async def test_a_worker_that_cannot_be_killed_is_left_behind(autojump_clock, monkeypatch, caplog):
-    async def spawn(descriptors):
+    async def spawn(descriptors, lifeline):
         return SimpleNamespace(pid=-1, wait=trio.sleep_forever)
 
     monkeypatch.setattr(process, "_spawn", spawn)
+    monkeypatch.setattr(process, "_kill_at_hangup", lambda pipe, group: None)
     monkeypatch.setattr(process.os, "killpg", lambda pid, signal: None)
     async with process.open_process():
         pass
     assert trio.current_time() == 30 and "outlives SIGKILL" in caplog.text
+
+
+SERVER = """
+import trio
+from actors.worker.process import open_process
+async def main():
+    async with open_process():
+        print("open", flush=True)
+        await trio.sleep_forever()
+trio.run(main)
+"""
+HANG_WITH_THE_GIL = """
+import ctypes, sys
+if "model.compute" in sys.orig_argv:
+    print("hung", flush=True)
+    ctypes.PyDLL(None).sleep(100)
+"""
+
+
+def test_a_worker_that_hangs_with_the_gil_ends_with_a_killed_server(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HANG_WITH_THE_GIL)
+    env = os.environ | {"PYTHONPATH": f"{tmp_path}:{Path(__file__).parents[2]}"}
+    command = [sys.executable, "-c", SERVER]
+    with psutil.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as server:
+        assert {server.stdout.readline(), server.stdout.readline()} == {"open\n", "hung\n"}
+        (worker,) = server.children()
+        server.kill()
+    until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE, 10)
