@@ -63,11 +63,10 @@ class Grammars:
         return ThinkingBudget(tokens, opener, syntax.think_close, calls)
 
     def _build(self, demands: Demands) -> str:
-        """Nearly every grammar compiles at once. If not, find what to refuse or to loosen."""
+        if demands.output_format:  # alone, as some faults show only in a grammar's first mask
+            self._format_grammar(demands.output_format)
         with suppress(Unfit):
             return self._checked(demands)
-        if demands.output_format:
-            self._format_grammar(demands.output_format)
         demands = replace(demands, tools=tuple(map(self._fitted, demands.tools)))
         with suppress(Unfit):
             return self._checked(demands)

@@ -42,7 +42,7 @@ _ENFORCED = (
 )
 _MAY_ADD_KEYS = ("then", "else", "dependentSchemas", "dependencies", "unevaluatedProperties")
 _MAX_EXPANSION = 64  # times its own size, that references can make of a schema
-_LEAST_SIZE = 256
+_LEAST_SIZE = 256  # added to that size, so that a short schema has room too
 _VISIT = 16  # what a look at a part of the schema counts for, in characters
 _MAX_OBJECTS = 64  # and unions, written out for one tool
 _MAX_ITEMS = 1000
