@@ -31,8 +31,8 @@ TARGETS = {
     "sm_90": (GPUTarget("cuda", 90, 32), Chip(132, 227 << 10)),
     "sm_100": (GPUTarget("cuda", 100, 32), Chip(148, 227 << 10)),
     "sm_120": (GPUTarget("cuda", 120, 32), Chip(170, 99 << 10)),
-    "gfx950": (GPUTarget("hip", "gfx950", 64), Chip(256, 160 << 10)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Chip(304, 64 << 10)),
+    "gfx950": (GPUTarget("hip", "gfx950", 64), Chip(256, 160 << 10)),
 }
 NETWORKS = {
     "dense": real_shapes.QWEN3_8B | {"num_hidden_layers": 1},
