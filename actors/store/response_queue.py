@@ -10,9 +10,11 @@ from actors.store.schema import leases, response_events, response_requests, resp
 from actors.store.shares import Demand, share
 from actors.store.transaction import Transaction
 from actors.store.work import Key, QueuedResponse
-from wire.errors import InvalidRequest
+from wire.errors import InvalidRequest, Overloaded
 from wire.request import Json
 from wire.sse import Frame
+
+MAX_LIVE = 10_000  # background responses of one owner
 
 _requests, _events = response_requests.c, response_events.c
 
@@ -24,6 +26,12 @@ class ResponseQueue:
         self._responses = Responses(transaction)
 
     def add(self, id: str, model: str, queued: QueuedResponse) -> None:
+        live = sa.select(sa.func.count()).select_from(response_requests.join(responses))
+        if self._db.execute(live.where(responses.c.owner == queued.owner)).scalar_one() >= MAX_LIVE:
+            raise Overloaded(
+                f"{MAX_LIVE:,} of your background responses are unfinished; "
+                "wait for one, or cancel one."
+            )
         row = {"response_id": id, "model": model, "priority": queued.priority}
         self._db.insert(response_requests, [row | {"queued_at": self._db.now, "body": queued.body}])
 

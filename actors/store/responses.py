@@ -1,7 +1,7 @@
 """Stored responses. Each holds only the items that it added, and names the one it continues."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import sqlalchemy as sa
 
@@ -10,12 +10,17 @@ from actors.store.owned import not_found
 from actors.store.schema import response_events, response_items, response_requests, responses
 from actors.store.transaction import Condition, Transaction
 from wire.compact_json import dumps
+from wire.errors import InvalidRequest
+from wire.limits import MAX_BODY_BYTES, OverLimit, check_expansion, mebibytes
 from wire.listing import is_id
 from wire.request import Json
+from wire.responses.chain import previous_not_found
+
+MAX_CHAIN_BYTES = 2 * MAX_BODY_BYTES  # of the items that continuing a response reads
 
 _items = response_items.c
 _SWEPT_AT_ONCE = 50
-_IDS_AT_ONCE = 500  # a statement's parameters are limited
+_IDS_AT_ONCE = 300  # a statement's parameters are limited
 
 
 class Responses:
@@ -62,15 +67,36 @@ class Responses:
         is_own_output = (_items.response_id == id) & _items.is_output
         return self._read_items(self._in_chain_of(id) & ~is_own_output)
 
+    def context_of(self, owner: str, id: str) -> list[Json]:
+        """What a request that continues a response starts from."""
+        if (response := self.find(owner, id)) is None:
+            raise previous_not_found(id)
+        if response["status"] in ("queued", "in_progress"):
+            message = f"previous_response_id: {id} has not ended; wait for it, or cancel it"
+            raise InvalidRequest(message, param="previous_response_id")
+        if self._db.size_of(response_items, self._in_chain_of(id)) > MAX_CHAIN_BYTES:
+            raise OverLimit(
+                f"previous_response_id: its conversation is over {mebibytes(MAX_CHAIN_BYTES)}; "
+                "start a new one, with what it still needs as input",
+                param="previous_response_id",
+            )
+        return [*self.input_of(id), *response["output"]]
+
     def find_items(self, owner: str, ids: Collection[str]) -> dict[str, Json]:
         """Clients choose their own ids, and may repeat them; the newest counts."""
-        wanted, found = [id for id in set(ids) if is_id(id)], {}
-        query = sa.select(_items.item_id, _items.data).join(responses).where(self._visible(owner))
-        for start in range(0, len(wanted), _IDS_AT_ONCE):
-            some = query.where(_items.item_id.in_(wanted[start : start + _IDS_AT_ONCE]))
-            for id, data in self._db.execute(some.order_by(responses.c.discard_at)):
-                found[id] = data
-        return {id: json.loads(data) for id, data in found.items()}
+        place, size = (_items.response_id, _items.position), sa.func.length(_items.data)
+        copies = sa.select(_items.item_id, *place, size).join(responses).where(self._visible(owner))
+        places, sizes = {}, {}
+        for some in _in_groups([id for id in set(ids) if is_id(id)]):
+            oldest_first = copies.where(_items.item_id.in_(some)).order_by(responses.c.discard_at)
+            for id, response_id, position, length in self._db.execute(oldest_first):
+                places[id], sizes[id] = (response_id, position), length
+        check_expansion(sum(sizes.values()), "input")
+        found: list[Json] = []
+        for some in _in_groups(list(places)):
+            is_newest = sa.tuple_(*place).in_([places[id] for id in some])
+            found += self._read_items(_items.item_id.in_(some) & is_newest)
+        return {item["id"]: item for item in found}
 
     def delete(self, owner: str, id: str) -> None:
         if not self._db.exists(self._one(owner, id)):
@@ -123,6 +149,10 @@ class Responses:
             for at, item in enumerate(items, start)
         ]
         self._db.insert(response_items, rows)
+
+
+def _in_groups(ids: list[str]) -> Iterator[list[str]]:
+    return (ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE))
 
 
 def _body(response: Json) -> bytes:

@@ -62,7 +62,9 @@ class Transaction:
         return int(self.execute(query).scalar() or 0)
 
     def exists(self, rows: Condition) -> bool:
-        return bool(self.execute(sa.select(sa.exists().where(rows))).scalar())
+        # Not `SELECT *`, which is an error where `rows` is `sa.false()` and so names no table.
+        query = sa.select(sa.literal(1)).where(rows)
+        return bool(self.execute(sa.select(query.exists())).scalar())
 
     def slice_of(self, position: sa.Column[int], rows: Condition) -> Condition | None:
         """The first of `rows`, few and small enough for one read or one write. None if none."""

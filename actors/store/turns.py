@@ -12,7 +12,7 @@ import trio
 from actors.emitter import Write
 from actors.store.store import Store
 from wire.dialect import Exchange, ServedModel
-from wire.errors import ApiError, InvalidRequest, Unsupported
+from wire.errors import ApiError, Unsupported
 from wire.request import Json
 from wire.responses import chain
 from wire.responses.decode import Earlier, decode_response
@@ -103,19 +103,10 @@ class Turns:
         """The body with its references replaced, and the items of its previous response."""
         previous = raw.get("previous_response_id")
         if earlier is None and previous and isinstance(previous, str):
-            earlier = await self._store.read(lambda tables: _context_of(tables, owner, previous))
+            earlier = await self._store.read(lambda t: t.responses.context_of(owner, previous))
         if not (ids := set(chain.references(raw).values())):
             return raw, earlier
         found = {item["id"]: item for item in earlier or () if item.get("id") in ids}
         if missing := ids - found.keys():
             found |= await self._store.read(lambda t: t.responses.find_items(owner, missing))
         return chain.dereference(raw, found), earlier
-
-
-def _context_of(tables: "Tables", owner: str, id: str) -> list[Json]:
-    if (response := tables.responses.find(owner, id)) is None:
-        raise chain.previous_not_found(id)
-    if response["status"] in ("queued", "in_progress"):
-        message = f"previous_response_id: {id} has not ended; wait for it, or cancel it"
-        raise InvalidRequest(message, param="previous_response_id")
-    return [*tables.responses.input_of(id), *response["output"]]

@@ -11,9 +11,10 @@ import trio
 
 from actors.batches.limits import BatchLimits
 from actors.batches.runner import Runner
+from actors.ingress.access import Keys
 from actors.job import Caller, Priority
 from actors.scheduler.policy import SUSPICIOUS_DEATHS
-from actors.store import batches
+from actors.store import batches, response_queue
 from actors.store.errors import StoreUnavailable
 from actors.store.policy import DAY
 from actors.store.shares import Demand, share
@@ -344,6 +345,22 @@ async def test_unfinished_batches_are_bounded(clock, worker, path, monkeypatch):
         assert "retry-after" in refused.headers
         await client.results(id)
         await client.submit(numbered(1))
+
+
+async def test_a_keys_unfinished_background_responses_are_bounded(clock, worker, path, monkeypatch):
+    async def queue(key):
+        body = {"input": "Hi", "background": True}
+        return await client.post("/v1/responses", json=body, headers={"x-api-key": key})
+
+    monkeypatch.setattr(response_queue, "MAX_LIVE", 1)
+    worker.step_seconds = 1
+    async with storing(worker, path, keys=Keys({"ann": "1", "bob": "2"})) as client:
+        client.headers["x-api-key"] = "1"
+        first, refused, anothers = [await queue(key) for key in "112"]
+        assert (refused.status_code, anothers.status_code) == (429, 200)
+        assert "1 of your background responses" in refused.text and refused.headers["retry-after"]
+        await client.ended(first.json()["id"])
+        assert (await queue("1")).status_code == 200
 
 
 async def test_a_message_batch_may_be_msgpack(clock, worker, path):

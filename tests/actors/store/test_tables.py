@@ -7,13 +7,14 @@ from contextlib import closing
 import pytest
 import sqlalchemy as sa
 
-from actors.store import schema
+from actors.store import responses, schema
 from actors.store.database import Database
 from actors.store.errors import QuotaExceeded
 from actors.store.policy import Policy
 from actors.store.work import BatchResult
+from wire import limits
 from wire.batches.records import MESSAGES, Entry
-from wire.errors import NotFound
+from wire.errors import InvalidRequest, NotFound
 
 CONTENT = [
     table for table in schema.metadata.sorted_tables if table not in (schema.store, schema.leases)
@@ -49,7 +50,7 @@ def sweep(database):
 
 def add_response(database, id, parent, earlier):
     given, output = ({"id": f"{kind}{id}", "text": "x" * 1000} for kind in ("in", "out"))
-    response = {"id": id, "previous_response_id": parent, "output": [output]}
+    response = {"id": id, "status": "completed", "previous_response_id": parent, "output": [output]}
     write(database, lambda t: t.responses.add("ann", response, [*earlier, given], len(earlier)))
     return [*earlier, given, output]
 
@@ -137,3 +138,43 @@ def test_servers_that_start_and_work_at_once_never_share_a_request(location):
             add_batch(database, 90)
         taken = [key for keys in pool.map(work, "abc") for key in keys]
     assert sorted(taken) == [("b", position) for position in range(90)]
+
+
+def test_a_chain_that_is_too_long_is_refused_unread(database, monkeypatch):
+    items = add_response(database, "b", "a", add_response(database, "a", None, []))
+    add_response(database, "c", "b", items)
+    monkeypatch.setattr(responses, "MAX_CHAIN_BYTES", 5000)
+    assert write(database, lambda tables: tables.responses.context_of("ann", "b")) == items
+    monkeypatch.delattr(responses.Responses, "input_of")
+    with pytest.raises(limits.OverLimit, match=r"^previous_response_id: .* MiB"):
+        write(database, lambda tables: tables.responses.context_of("ann", "c"))
+    with pytest.raises(InvalidRequest, match="was not found"):  # its size is its owner's affair
+        write(database, lambda tables: tables.responses.context_of("bob", "c"))
+
+
+def test_too_many_items_are_refused_unread_and_copies_do_not_count(database, monkeypatch):
+    items = add_response(database, "a", None, [])
+    for id in "bcd":  # as a client does that sends its whole history each time
+        items[0] = items[0] | {"sent_with": id}
+        add_response(database, id, "never stored", items)
+    monkeypatch.setattr(limits, "MAX_BODY_BYTES", 2500)
+    found = write(database, lambda tables: tables.responses.find_items("ann", ["ina", "outa"]))
+    assert found == {"ina": items[0], "outa": items[1]}
+    monkeypatch.delattr(responses, "json")
+    with pytest.raises(limits.OverLimit, match="references"):
+        write(database, lambda tables: tables.responses.find_items("ann", ["ina", "inb", "inc"]))
+
+
+@pytest.mark.parametrize("id", ["two words", "é", "\0", "x" * 129])
+def test_what_cannot_be_an_id_is_not_found(database, id):
+    for work in (
+        lambda tables: tables.responses.get("ann", id),
+        lambda tables: tables.responses.delete("ann", id),
+        lambda tables: tables.response_queue.cancel("ann", id),
+        lambda tables: tables.files.get("ann", id),
+        lambda tables: tables.files.delete("ann", id),
+    ):
+        with pytest.raises(NotFound):
+            write(database, work)
+    with pytest.raises(InvalidRequest, match="was not found"):
+        write(database, lambda tables: tables.responses.context_of("ann", id))
