@@ -1,4 +1,4 @@
-"""The bodies of one key's open requests, which are limited together, however they came."""
+"""Bytes that are held for one key, which are limited together, however they came."""
 
 from collections import Counter
 
@@ -11,16 +11,21 @@ MAX_HELD_BYTES = 2**30
 class Tab:
     """What one HTTP request, or one socket, has on its key's account."""
 
-    def __init__(self, held_by_owner: Counter[str], owner: str) -> None:
+    def __init__(
+        self,
+        held_by_owner: Counter[str],
+        owner: str,
+        subject: str = "The bodies of this key's open requests",
+    ) -> None:
         self.held = 0  # bytes
         self._held_by_owner = held_by_owner
         self._owner = owner
+        self._subject = subject
 
     def add(self, size: int) -> None:
         if self._held_by_owner[self._owner] + size > MAX_HELD_BYTES:
             raise Overloaded(
-                f"The bodies of this key's open requests would pass {mebibytes(MAX_HELD_BYTES)}; "
-                "wait for one to end."
+                f"{self._subject} would pass {mebibytes(MAX_HELD_BYTES)}; wait for one to end."
             )
         self._held_by_owner[self._owner] += size
         self.held += size
@@ -31,3 +36,4 @@ class Tab:
 
     def settle(self) -> None:
         self.remove(self.held)
+        self._held_by_owner = Counter()  # what comes late would stay on the account for ever

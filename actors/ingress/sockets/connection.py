@@ -2,22 +2,23 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import trio
-from hypercorn.typing import ASGIReceiveCallable, WebsocketScope
+from hypercorn.typing import WebsocketScope
 from wsproto.frame_protocol import CloseReason
 
 from actors.ingress.sockets import limits
 from actors.ingress.sockets.outbox import Outbox, Send
-from actors.ingress.sockets.stream import SOCKET_DROP, SOCKET_HEARD
+from actors.ingress.sockets.stream import SOCKET_DROP, SOCKET_HEARD, SOCKET_SKIPPED
 from actors.ingress.tabs import Tab
-from wire.errors import ApiError, InternalError, TooLarge, drop_frames
-from wire.limits import mebibytes
+from wire.errors import ApiError, InternalError, drop_frames
 from wire.payload import parse_body
 from wire.request import Json
 
 logger = logging.getLogger("tercet.request")
+
+Receive = Callable[[], Awaitable[Any]]  # ASGI's, with what `SocketStream` adds
 
 _PARSED_IN_PLACE_BYTES = 2**16  # so that a cancellation never queues for a thread
 
@@ -33,12 +34,13 @@ class Mode(Protocol):
 
 
 class Connection:
-    def __init__(self, scope: WebsocketScope, tab: Tab) -> None:
+    def __init__(self, scope: WebsocketScope, requests: Tab, unread: Tab) -> None:
         self.outbox = Outbox()
         self.draining = False
         self._scope = scope
         self._opened = trio.current_time()
-        self._allowance = limits.Allowance(tab)
+        self._allowance = limits.Allowance(requests)
+        self._unread = unread
         self._ending = trio.Event()
         self._gone = trio.Event()
 
@@ -53,7 +55,7 @@ class Connection:
         if not self._allowance.requests:
             self._close(CloseReason.SERVICE_RESTART, "The server is shutting down.")
 
-    async def run(self, mode: Mode, receive: ASGIReceiveCallable, send: Send) -> None:
+    async def run(self, mode: Mode, receive: Receive, send: Send) -> None:
         async with trio.open_nursery() as transport:
             transport.start_soon(self.outbox.run, send, name="socket writer")
             async with trio.open_nursery() as self._requests:
@@ -82,21 +84,21 @@ class Connection:
                 return self._close(CloseReason.POLICY_VIOLATION, "Pings went unanswered.")
             self.outbox.ping()
 
-    async def _read(self, mode: Mode, receive: ASGIReceiveCallable) -> None:
+    async def _read(self, mode: Mode, receive: Receive) -> None:
         while (event := await receive())["type"] != "websocket.disconnect":
-            if event["type"] != "websocket.receive" or self._ending.is_set():
+            if event["type"] == "websocket.connect" or self._ending.is_set():
                 continue
             if self.outbox.unsent_note_bytes > limits.MAX_UNSENT_NOTE_BYTES:
                 self._close(CloseReason.POLICY_VIOLATION, "Too many replies were left unread.")
+            elif event["type"] == SOCKET_SKIPPED:
+                self._refuse(mode, event["cause"])
             else:
                 await self._take(mode, event["bytes"])
         self._ending.set()
         self._gone.set()
 
-    async def _take(self, mode: Mode, data: bytes | None) -> None:
+    async def _take(self, mode: Mode, data: bytes) -> None:
         try:
-            if data is None:
-                raise TooLarge(f"The message is over {mebibytes(limits.MAX_MESSAGE_BYTES)}.")
             if len(data) <= _PARSED_IN_PLACE_BYTES:
                 message = parse_body(data, "application/json")
             else:
@@ -104,7 +106,11 @@ class Connection:
             if not self._ending.is_set():
                 mode.take(message, len(data))
         except Exception as cause:
-            self.outbox.note(mode.error(as_api_error(cause, "A socket's message")))
+            self._refuse(mode, cause)
+        self._unread.remove(len(data))
+
+    def _refuse(self, mode: Mode, cause: Exception) -> None:
+        self.outbox.note(mode.error(as_api_error(cause, "A socket's message")))
 
     def _close(self, code: CloseReason, reason: str) -> None:
         if not self._ending.is_set():

@@ -4,7 +4,7 @@ Quart's own connection is bypassed: it stops reading, and so misses a disconnect
 wait, and it has no pings.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from urllib.parse import unquote
@@ -18,8 +18,10 @@ from actors.ingress.app import App, Route
 from actors.ingress.routes import Routes
 from actors.ingress.sockets import multiplex, responses
 from actors.ingress.sockets.connection import Connection, Mode, as_api_error
+from actors.ingress.sockets.memory import KeyMemory, Memory
 from actors.ingress.sockets.outbox import Send
 from actors.ingress.sockets.session import Session
+from actors.ingress.sockets.stream import SOCKET_TAB
 from actors.ingress.tabs import Tab
 from actors.job import Caller
 from actors.journal import log_request
@@ -36,6 +38,7 @@ _MODES: dict[str, Callable[[Session], Mode]] = {
 }
 # A browser can set no header on a socket, so it offers these two subprotocols instead.
 _SUBPROTOCOL, _KEY_PREFIX = "tercet", "tercet.key."
+_UNREAD = "The messages that this key's sockets are sending"
 
 
 class UpgradeRequired(ApiError):
@@ -45,6 +48,9 @@ class UpgradeRequired(ApiError):
 class Gate:
     def __init__(self, routes: Routes, turns: Turns, max_sockets: int) -> None:
         self.connections: defaultdict[str, set[Connection]] = defaultdict(set)  # by owner
+        self._memories = defaultdict[str, KeyMemory](KeyMemory)  # likewise
+        # Apart from open requests, so that a key which has many of those can still cancel them.
+        self._unread_by_owner = Counter[str]()  # bytes
         self._routes = routes
         self._turns = turns
         self._max_sockets = max_sockets
@@ -84,16 +90,23 @@ class Gate:
             error = as_api_error(cause, id)
             log_request(id, "GET", handshake.path, trio.current_time() - began, error.status)
             return await _refuse(error, headers, send)
-        tab = Tab(app.held_by_owner, caller.owner)
-        connection = Connection(scope, tab)
-        session = Session(connection, caller, pipeline, self._turns, self._routes.keep_alive)
+        requests = Tab(app.held_by_owner, caller.owner)
+        unread = Tab(self._unread_by_owner, caller.owner, _UNREAD)
+        memory = Memory(self._memories[caller.owner])
+        connection = Connection(scope, requests, unread)
+        session = Session(
+            connection, caller, pipeline, self._turns, memory, self._routes.keep_alive
+        )
         subprotocol = _SUBPROTOCOL if _SUBPROTOCOL in handshake.requested_subprotocols else None
+        terms = {"subprotocol": subprotocol, "headers": headers, SOCKET_TAB: unread}
         self.connections[caller.owner].add(connection)
         try:
-            await send({"type": "websocket.accept", "subprotocol": subprotocol, "headers": headers})
+            await send({"type": "websocket.accept", **terms})
             await connection.run(_MODES[handshake.path](session), receive, send)
         finally:
-            tab.settle()
+            requests.settle()
+            unread.settle()
+            memory.clear()
             self.connections[caller.owner].remove(connection)
             log_request(id, "GET", handshake.path, trio.current_time() - began, 101)
 

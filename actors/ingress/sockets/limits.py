@@ -1,4 +1,4 @@
-"""What one socket may hold, and how long its peer may be silent."""
+"""What sockets may hold, and how long a peer may be silent."""
 
 from actors.ingress.tabs import Tab
 from wire.errors import Overloaded
@@ -9,6 +9,7 @@ MAX_REQUESTS = 128  # running, or waiting in a lane
 MAX_REQUEST_BYTES = 2 * MAX_MESSAGE_BYTES  # of those requests together
 MAX_LANES = 128  # whose latest response is remembered
 MAX_REMEMBERED_BYTES = 2 * MAX_MESSAGE_BYTES
+MAX_REMEMBERED_BYTES_OF_KEY = 2**30  # by all its sockets
 MAX_UNSENT_NOTE_BYTES = 2**20  # errors and acknowledgements, which wait for nobody
 
 PING_SECONDS = 20.0

@@ -1,6 +1,6 @@
 """Each lane's latest response, so that it can be continued without having been stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from actors.ingress.sockets import limits
 from wire.request import Json
@@ -12,26 +12,54 @@ class Remembered:
     id: str
     lane: Lane
     context: list[Json] | None  # `None` if the store has it, and so decides how long it lasts
-    size: int  # of the messages that the context came in
+    size: int  # of the context, as JSON
+
+
+@dataclass(slots=True)
+class KeyMemory:
+    """What all of one key's sockets remember, and where. The oldest is first."""
+
+    places: dict[tuple["Memory", Lane], None] = field(default_factory=dict)
+    size: int = 0
 
 
 class Memory:
-    def __init__(self) -> None:
+    """One socket's."""
+
+    def __init__(self, of_key: KeyMemory) -> None:
+        self._of_key = of_key
         self._latest: dict[Lane, Remembered] = {}  # the oldest first
 
     def find(self, id: str | None) -> Remembered | None:
         return next((each for each in self._latest.values() if each.id == id), None)
 
     def remember(self, response: Remembered) -> None:
-        self._latest.pop(response.lane, None)
+        self._drop(response.lane)
         if response.size > limits.MAX_REMEMBERED_BYTES:
             return
         self._latest[response.lane] = response
-        size = sum(each.size for each in self._latest.values())
-        while len(self._latest) > limits.MAX_LANES or size > limits.MAX_REMEMBERED_BYTES:
-            size -= self._latest.pop(next(iter(self._latest))).size
+        self._of_key.places[self, response.lane] = None
+        self._of_key.size += response.size
+        while self._is_too_full():
+            self._drop(next(iter(self._latest)))
+        while self._of_key.size > limits.MAX_REMEMBERED_BYTES_OF_KEY:
+            memory, lane = next(iter(self._of_key.places))
+            memory._drop(lane)
 
     def forget(self, id: str | None, lane: Lane) -> None:
         """A fork that fails leaves the response to the lane that made it."""
         if lane in self._latest and self._latest[lane].id == id:
-            del self._latest[lane]
+            self._drop(lane)
+
+    def clear(self) -> None:
+        for lane in list(self._latest):
+            self._drop(lane)
+
+    def _is_too_full(self) -> bool:
+        size = sum(each.size for each in self._latest.values())
+        return len(self._latest) > limits.MAX_LANES or size > limits.MAX_REMEMBERED_BYTES
+
+    def _drop(self, lane: Lane) -> None:
+        if response := self._latest.pop(lane, None):
+            del self._of_key.places[self, lane]
+            self._of_key.size -= response.size

@@ -6,9 +6,10 @@ from functools import partial
 import trio
 
 from actors.emitter import emit_stream
-from actors.ingress.sockets.memory import Memory, Remembered
+from actors.ingress.sockets.memory import Remembered
 from actors.ingress.sockets.session import Session, Ticket
 from actors.store.turns import Turn
+from wire.compact_json import dumps
 from wire.errors import ApiError, Cancelled
 from wire.request import Json
 from wire.responses.encode import INTERRUPTED
@@ -23,7 +24,6 @@ PATH = "/v1/responses"
 class _Order:
     ticket: Ticket
     body: Json
-    size: int
     lane: Lane
     previous_id: str | None
     ended: trio.Event
@@ -33,7 +33,7 @@ class ResponsesMode:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._outbox = session.connection.outbox
-        self._memory = Memory()
+        self._memory = session.memory
         self._last_in_lane: dict[Lane, trio.Event] = {}  # set when that request has ended
         self._running: dict[str, _Order] = {}  # by the response's id
 
@@ -55,7 +55,7 @@ class ResponsesMode:
 
     def _queue(self, body: Json, size: int, lane: Lane, previous_id: str | None) -> None:
         ticket = self._session.new_ticket(PATH, body)
-        order = _Order(ticket, body, size, lane, previous_id, trio.Event())
+        order = _Order(ticket, body, lane, previous_id, trio.Event())
         work = partial(self._run_after, self._last_in_lane.get(lane), order)
         self._session.start(ticket, work, size)
         self._last_in_lane[lane] = order.ended
@@ -76,7 +76,7 @@ class ResponsesMode:
         session, previous = self._session, self._memory.find(order.previous_id)
         if session.connection.draining:
             raise protocol.reconnect()
-        earlier, size = (previous.context, previous.size) if previous else (None, 0)
+        earlier = previous.context if previous else None
         served = session.pipeline.engine.served
         turn = await session.turns.begin(order.body, session.caller.owner, served, earlier)
         if earlier is not None:  # only this socket remembers it, so a replay needs it spelt out
@@ -86,7 +86,7 @@ class ResponsesMode:
         async def write(frames: list[Frame]) -> None:
             messages = protocol.events(frames, order.lane)
             if frames[-1] == DONE:
-                self._settle(order, turn, size + order.size + len(messages[-1]))
+                self._settle(order, turn)
             await self._outbox.send(messages)
 
         self._running[id := turn.response["id"]] = order
@@ -96,14 +96,15 @@ class ResponsesMode:
         finally:
             del self._running[id]
 
-    def _settle(self, order: _Order, turn: Turn, size: int) -> None:
+    def _settle(self, order: _Order, turn: Turn) -> None:
         id = turn.response["id"]
         if turn.response["status"] == "failed":
             self._memory.forget(order.previous_id, order.lane)
         elif turn.response["store"]:
             self._memory.remember(Remembered(id, order.lane, None, 0))
         else:
-            self._memory.remember(Remembered(id, order.lane, turn.context(), size))
+            context = turn.context()
+            self._memory.remember(Remembered(id, order.lane, context, len(dumps(context))))
 
     def _interrupt(self, id: str, lane: Lane) -> None:
         if order := self._running.get(id):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import trio
 
 from actors.ingress.sockets.connection import Connection, as_api_error
+from actors.ingress.sockets.memory import Memory
 from actors.job import Caller, Events
 from actors.journal import log_request
 from actors.pipeline import Pipeline
@@ -22,6 +23,7 @@ class Session:
     caller: Caller  # of the handshake
     pipeline: Pipeline
     turns: Turns
+    memory: Memory
     keep_alive: float  # seconds
 
     def new_ticket(self, path: str, body: Json) -> "Ticket":

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from io import BytesIO
-from typing import Any, cast
+from typing import Any
 
 import trio
 from hypercorn.protocol.events import Body, Data, Request, StreamClosed
@@ -11,25 +11,49 @@ from hypercorn.protocol.ws_stream import WebsocketBuffer, WSStream
 from wsproto.events import Message, Ping
 
 from actors.ingress.sockets import limits
+from actors.ingress.tabs import Tab
+from wire.errors import ApiError, TooLarge
+from wire.limits import mebibytes
 
-# What `SocketStream` adds to ASGI: two types of message to send, and an extension to read.
-SOCKET_PING, SOCKET_DROP, SOCKET_HEARD = "tercet.ping", "tercet.drop", "tercet.heard"
+# What `SocketStream` adds to ASGI.
+SOCKET_PING, SOCKET_DROP = "tercet.ping", "tercet.drop"  # types of message to send
+SOCKET_SKIPPED = "tercet.skipped"  # and one to receive
+SOCKET_HEARD = "tercet.heard"  # an extension to read
+SOCKET_TAB = "tercet.tab"  # a field of `websocket.accept`
 
 
 class _MessageBuffer(WebsocketBuffer):
     """Hypercorn's keeps four bytes a character, and past its limit it closes but goes on growing.
 
-    This one gives text and binary messages alike as bytes, and `None` for one that was too large.
+    This one gives text and binary messages alike as bytes, which stay on `tab` for the app to take
+    off. It skips one that there is no room for, and gives the reason instead.
     """
 
+    def __init__(self, tab: Tab) -> None:
+        super().__init__(limits.MAX_MESSAGE_BYTES)
+        self._tab = tab
+        self._message: BytesIO | ApiError = BytesIO()
+
     def extend(self, event: Message) -> None:  # type: ignore[type-arg]
+        if isinstance(self._message, ApiError):
+            return
         data = event.data.encode() if isinstance(event.data, str) else event.data
-        self.length += len(data)
-        if self.length > self.max_length:
-            self.value = None
-        else:
-            self.value = self.value or BytesIO()
-            cast(BytesIO, self.value).write(data)
+        try:
+            if self._message.tell() + len(data) > self.max_length:
+                raise TooLarge(f"The message is over {mebibytes(self.max_length)}.")
+            self._tab.add(len(data))
+            self._message.write(data)
+        except ApiError as refusal:
+            self._tab.remove(self._message.tell())
+            self._message = refusal
+
+    def clear(self) -> None:
+        self._message = BytesIO()
+
+    def to_message(self) -> dict[str, Any]:
+        if isinstance(self._message, ApiError):
+            return {"type": SOCKET_SKIPPED, "cause": self._message}
+        return {"type": "websocket.receive", "bytes": self._message.getvalue()}
 
 
 class SocketStream(WSStream):
@@ -40,7 +64,6 @@ class SocketStream(WSStream):
 
     async def handle(self, event: StreamEvent) -> None:
         if isinstance(event, Request):
-            self.buffer = _MessageBuffer(limits.MAX_MESSAGE_BYTES)
             event = replace(event, headers=list(filter(_suits_a_handshake, event.headers)))
         elif isinstance(event, Body | Data) and not self.closed:
             if not self.handshake.accepted:
@@ -54,6 +77,8 @@ class SocketStream(WSStream):
         await super().handle(event)
 
     async def app_send(self, message: Any) -> None:
+        if message is not None and SOCKET_TAB in message:
+            self.buffer = _MessageBuffer(message[SOCKET_TAB])
         if self.closed or message is None or message["type"] not in (SOCKET_PING, SOCKET_DROP):
             await super().app_send(message)
         elif message["type"] == SOCKET_PING:

@@ -1,9 +1,11 @@
 """Web pages and other machines, as the guards see them."""
 
+import hmac
+
 import pytest
 from quart import Quart, request
 
-from actors.ingress.access import Access
+from actors.ingress.access import Access, Keys
 from model.errors import StartupError
 from ops import standalone
 from ops.settings import Settings
@@ -80,3 +82,14 @@ async def test_another_address_needs_a_key_or_an_opt_out(monkeypatch, settings, 
     monkeypatch.setattr(standalone, "listen", listen)
     with pytest.raises(StartupError, match=outcome):
         await standalone.serve_alone(Settings(**settings), open_link=None)
+
+
+@pytest.mark.parametrize(("offered", "owner"), [(b"1", "a"), (b"333", "c"), (b"33", None)])
+def test_any_key_meets_every_known_one_in_constant_time(monkeypatch, offered, owner):
+    def spy(ours, theirs):
+        lengths.append((len(ours), len(theirs)))
+        return ours == theirs
+
+    keys, lengths = Keys({"a": "1", "b": "22", "c": "333"}), []
+    monkeypatch.setattr(hmac, "compare_digest", spy)
+    assert (keys.owner_of(offered), lengths) == (owner, [(32, 32)] * 3)

@@ -1,11 +1,13 @@
 import json
 import logging
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import pytest
 from openai.types.responses import ResponsesServerEvent
 from pydantic import TypeAdapter
 
+from actors.ingress.access import Access, Keys
 from actors.ingress.sockets import limits
 from tests.support.harness import assert_nothing_left, eventually
 from tests.support.prompts import tiny_text_model
@@ -252,7 +254,7 @@ async def test_the_oldest_lane_is_forgotten_first(
 ):
     monkeypatch.setattr(limits, limit, value)
     async with socket_host(worker, tmp_path) as host, host.connect(RESPONSES) as client:
-        ends = [await client.ask(create(stream_id=lane, padding="x" * 5000)) for lane in "abc"]
+        ends = [await client.ask(create("x" * 5000, stream_id=lane)) for lane in "abc"]
         a, b, _ = (create(previous_response_id=end["response"]["id"]) for end in ends)
         assert refusal(await client.ask(a)) == NOT_FOUND
         assert (await client.ask(b))["type"] == "response.completed"
@@ -284,3 +286,37 @@ async def test_each_request_and_the_socket_have_one_line_in_the_log(
     ]
     assert len({line["id"] for line in lines}) == 4
     assert "Secret" not in caplog.text
+
+
+async def test_a_keys_sockets_remember_only_so_much_together(worker, tmp_path, clock, monkeypatch):
+    async def begin(client):
+        return (await client.ask(create("x" * 5000)))["response"]["id"]
+
+    async def is_remembered(client, id):
+        end = await client.ask(create(previous_response_id=id))
+        return end["type"] == "response.completed"
+
+    monkeypatch.setattr(limits, "MAX_REMEMBERED_BYTES_OF_KEY", 13_000)
+    access = Access(Keys({"ann": "1", "bob": "2"}))
+    async with socket_host(worker, tmp_path, access=access) as host, AsyncExitStack() as stack:
+        bobs, first, second, third = [
+            await stack.enter_async_context(host.connect(RESPONSES, {"x-api-key": key}))
+            for key in "2111"
+        ]
+        ids = {"bobs": await begin(bobs), "first": await begin(first)}
+        ids["second"] = await begin(second)
+        async with host.connect(RESPONSES, {"x-api-key": "1"}) as brief:
+            await begin(brief)
+        await eventually(lambda: host.serving == 4)
+        await begin(third)  # in the room that the closed socket has left
+        assert not await is_remembered(first, ids["first"])
+        assert await is_remembered(second, ids["second"]) and await is_remembered(bobs, ids["bobs"])
+
+
+async def test_what_came_from_the_store_counts_as_remembered(worker, tmp_path, clock, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_REMEMBERED_BYTES", 10_000)
+    async with socket_host(worker, tmp_path) as host, host.connect(RESPONSES) as client:
+        end = await client.ask(create("x" * 10_000, store=True))
+        end = await client.ask(create(previous_response_id=end["response"]["id"]))
+        end = await client.ask(create(previous_response_id=end["response"]["id"]))
+        assert end["type"] == "error" and refusal(end) == NOT_FOUND

@@ -9,6 +9,7 @@ from h2.events import DataReceived
 from trio.testing import lockstep_stream_pair
 from trio_websocket import ConnectionRejected, open_websocket_url, wrap_client_stream
 
+from actors.ingress import tabs
 from actors.ingress.access import Access, Keys
 from actors.ingress.sockets import limits
 from tests.support.harness import assert_nothing_left, eventually, scripted_server
@@ -225,6 +226,25 @@ async def test_a_message_that_is_too_large_is_skipped(text, tmp_path, clock, mon
                 error = await client.ask(too_large)
                 assert (error["status"], error["error"]["code"]) == (413, "payload_too_large")
             assert (await client.ask(spelt.ljust(1000)))["type"] == "done"
+
+
+@pytest.mark.parametrize("ending", ["the rest", "a hang-up"])
+async def test_a_keys_unfinished_messages_are_limited_together(
+    text, tmp_path, clock, monkeypatch, ending
+):
+    monkeypatch.setattr(tabs, "MAX_HELD_BYTES", 1500)
+    message = json.dumps(HELLO).encode().ljust(1000)
+    async with socket_host(ScriptedWorker(text), tmp_path) as host:
+        async with host.connect(MULTIPLEX) as client:
+            slow = await host.open_raw(MULTIPLEX)
+            await slow.send_all(frame(message)[:-1])
+            await trio.sleep(1)
+            refused = await client.ask(message)
+            assert refused.get("status") == 429 and "are sending" in refused["error"]["message"]
+            await (slow.send_all(b" ") if ending == "the rest" else slow.aclose())
+            await trio.sleep(1)
+            assert [(await client.ask(message))["type"] for _ in range(2)] == ["done", "done"]
+        await slow.aclose()
 
 
 @pytest.mark.parametrize(
