@@ -9,7 +9,8 @@ So no shared actor ever waits for a client.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal, Self
@@ -67,6 +68,7 @@ class Job:
         self._unread_updates = 0
         self._reader = trio.lowlevel.ParkingLot()
         self._ended = trio.Event()
+        self._waits: list[trio.CancelScope] = []
 
     def abort(self, cause: ApiError) -> None:
         """End the job. A reader that is still there gets `cause` as its last event."""
@@ -74,7 +76,23 @@ class Job:
             self.aborted = cause
             if Mark.RETIRED not in self.trace.marks:
                 self.mark(Mark.ABORTED)
+            for wait in self._waits:
+                wait.cancel()
             self._notify(self)
+
+    @contextmanager
+    def until_aborted(self) -> Iterator[None]:
+        """For a wait that the scheduler can't end. An abort cancels it, and raises its cause."""
+        if self.aborted is None:
+            with trio.CancelScope() as wait:
+                self._waits.append(wait)
+                try:
+                    yield
+                    return
+                finally:
+                    self._waits.remove(wait)
+        assert self.aborted
+        raise self.aborted
 
     def mark(self, mark: Mark) -> None:
         self.trace.mark(mark, trio.current_time())

@@ -72,7 +72,8 @@ class Pipeline:
         self.jobs[job] = None
         events = refusal = None
         try:
-            await self.engine.submit(job)
+            with job.until_aborted():
+                await self.engine.submit(job)
             yield (events := await Events.open(job, self._readers))
         except ApiError as error:
             refusal = error

@@ -160,7 +160,6 @@ class TokenizerActor:
         self._scheduler = scheduler
         self._threads = trio.CapacityLimiter(_LANES)
         self._image_threads = trio.CapacityLimiter(_IMAGE_LANES)
-        self._preparing: dict[Job, trio.CancelScope] = {}
         self._prompts = self._tokens = 0
         self._downloader: Downloader | None = None
         if image_hosts and preparer.viewer:
@@ -204,19 +203,12 @@ class TokenizerActor:
     async def _run_lane(self, nursery: trio.Nursery) -> None:
         async for job in self._inbox:
             if (threads := self._threads_for(job.request)) is self._image_threads:
-                self._drop_aborted()
                 nursery.start_soon(self._pass_on, job, threads)
             else:
                 await self._pass_on(job, threads)
 
-    def _drop_aborted(self) -> None:
-        """Or requests whose clients have left would pile up behind slow images, bodies and all."""
-        for job, scope in self._preparing.items():
-            if job.aborted:
-                scope.cancel()
-
     async def _pass_on(self, job: Job, threads: trio.CapacityLimiter) -> None:
-        outcome = job.aborted or await self._prepare(job, threads)
+        outcome = await self._prepare(job, threads)
         if isinstance(outcome, ApiError):
             job.deliver([Failed(outcome)])
             return
@@ -228,17 +220,13 @@ class TokenizerActor:
 
     async def _prepare(self, job: Job, threads: trio.CapacityLimiter) -> Submission | ApiError:
         try:
-            with trio.CancelScope() as self._preparing[job]:
+            with job.until_aborted():  # or they would pile up behind slow images, bodies and all
                 return await _in_thread(partial(self._preparer.prepare, job), threads)
-            assert job.aborted
-            return job.aborted
         except ApiError as error:
             return error
         except Exception:
             logger.exception("%s failed in the tokenizer", job.id)
             return InternalError()
-        finally:
-            del self._preparing[job]
 
 
 async def _in_thread(work: Callable[[], T], threads: trio.CapacityLimiter) -> T:

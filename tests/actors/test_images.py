@@ -331,9 +331,7 @@ async def test_hang_ups_end_the_decoding_which_never_held_up_text(tiny, monkeypa
         for socket in sockets:
             await socket.aclose()
         await eventually(lambda: not server.pipeline.jobs)
-        async with await post_and_hold(server.port, CHAT, request):  # It waits behind none of them.
-            await eventually(lambda: all(Mark.RETIRED in job.trace.marks for job in jobs))
-        await eventually(lambda: not server.pipeline.jobs)
+        await eventually(lambda: all(Mark.RETIRED in job.trace.marks for job in jobs))
         may_end.set()
         await assert_nothing_left(server.pipeline, worker)
     assert (meanwhile.status_code, len(begun), len(worker.prompts)) == (200, 2, 1)
@@ -379,3 +377,25 @@ async def test_a_download_counts_against_the_server_until_it_is_tiles(tiny, cloc
             assert running.request.sources[0].messages[0].content == (Image(url),)
     assert [reply.status_code for reply in replies] == [429, 200, 200]
     assert "remote images" in replies[0].text and replies[0].headers["retry-after"]
+
+
+async def test_a_shutdown_does_not_wait_for_a_download(tiny, clock, monkeypatch):
+    async def ask():
+        image = {"type": "image_url", "image_url": {"url": "https://pictures.invalid/a"}}
+        reply = await client.post(CHAT, json=body(CHAT, [{"role": "user", "content": [image]}]))
+        assert reply.status_code == 503 and "shutting down" in reply.text
+
+    async def never_answer(request):
+        await trio.sleep_forever()
+
+    host = httpx.MockTransport(never_answer)
+    monkeypatch.setattr(downloads, "_connector", lambda: lambda: host)
+    parts = replace(blueprint(ScriptedWorker(tiny.text)), image_hosts=("pictures.invalid",))
+    async with open_engine(parts) as engine:
+        client = socketless_client(pipeline := Pipeline(engine))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(ask)
+            await eventually(lambda: pipeline.jobs)
+            await pipeline.drain(1)
+            drained = trio.current_time()
+        assert trio.current_time() - drained < 1
