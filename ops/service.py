@@ -85,6 +85,7 @@ class Service:
     def __init__(
         self, settings: Settings, draw: Callable[[Settings], Blueprint] = draw_blueprint
     ) -> None:
+        _refuse_stray_upstream_settings(settings)
         self.settings = settings
         self._draw = draw
         self.routes = Routes(keep_alive=settings.keep_alive)
@@ -150,6 +151,13 @@ class Service:
         self.console.drain()
         if self.routes.loaded is not None:
             await self.routes.loaded.drain(seconds)
+
+
+def _refuse_stray_upstream_settings(settings: Settings) -> None:
+    """Not in `load_settings`: a client sees the server's variables too, but not its flags."""
+    stray = sorted(name for name in settings.model_fields_set if name.startswith("upstream_"))
+    if stray and settings.upstream is None:
+        raise StartupError(f"--{stray[0].replace('_', '-')} needs --upstream.")
 
 
 def exit_with(cause: object) -> NoReturn:

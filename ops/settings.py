@@ -235,7 +235,7 @@ def load_settings(**flags: Any) -> Settings:
     path = flags.get("config") or variables.get("config")
     from_file = _read_toml(Path(path).expanduser()) if path else {}
     try:
-        settings = Settings(**(from_file | variables | flags))
+        return Settings(**(from_file | variables | flags))
     except ValidationError as error:
         problem = error.errors()[0]
         name, *inner = map(str, problem["loc"])
@@ -245,10 +245,6 @@ def load_settings(**flags: Any) -> Settings:
             origin = f"TERCET_{name.upper()}" if name in variables else f"{name} in {path}"
         cause = problem["msg"].removeprefix("Value error, ")
         raise StartupError(": ".join([origin, *inner, cause]) + ".") from None
-    stray = sorted(name for name in settings.model_fields_set if name.startswith("upstream_"))
-    if stray and settings.upstream is None:
-        raise StartupError(f"--{stray[0].replace('_', '-')} needs --upstream.")
-    return settings
 
 
 def misspelt_variables() -> Iterator[tuple[str, str]]:

@@ -1,8 +1,10 @@
 import pytest
 
 from model.errors import StartupError
+from ops.client import locate
 from ops.gateway import Chooser, api_root, draw_gateway, open_gateway
-from ops.settings import Settings
+from ops.service import Service
+from ops.settings import Settings, load_settings
 from tests.support.upstreams import MockUpstream, Whole
 from wire.upstream.flavours import ModelCard
 
@@ -80,3 +82,10 @@ async def test_a_refused_key_ends_the_start_up():
         with pytest.RaisesGroup(pytest.RaisesExc(StartupError, match="--upstream-api-key")):
             async with open_gateway(Settings(upstream=upstream.url)):
                 pass
+
+
+def test_an_upstreams_key_with_no_upstream_stops_a_server_but_not_its_clients(monkeypatch):
+    monkeypatch.setenv("TERCET_UPSTREAM_API_KEY", "for a gateway that got its URL as a flag")
+    assert locate(None, None).url == "http://127.0.0.1:8000"
+    with pytest.raises(StartupError, match="--upstream-api-key needs --upstream"):
+        Service(load_settings())

@@ -64,7 +64,6 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
         ({}, {}, "kv-disk = 1\nkv_disk = 2", "sets kv_disk twice"),
         ({}, {}, 'config = "other.toml"', "can't name another"),
         ({"peers": "nowhere"}, {}, None, "^--peers: 'nowhere' is not a replica's URL"),
-        ({"upstream_api": "completions"}, {}, None, "--upstream-api needs --upstream"),
         ({"config": "absent.toml"}, {}, None, "absent.toml: No such file"),
     ],
 )
