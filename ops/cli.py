@@ -32,7 +32,7 @@ _COMMANDS = {
     "console": (
         "ops.console.command:app",
         "Watch and steer a running server.",
-        "With no command, on the full screen. Options follow a command's name.",
+        "With no command, on the full screen.",
     ),
     "batch": (
         "ops.batch.command:batch",
@@ -72,7 +72,7 @@ def cli() -> None:
     _prepare_streams()
     try:
         try:
-            create_cli()()
+            create_cli()(_commands_first(sys.argv[1:]))
         finally:
             sys.stdout.flush()  # at exit, Python itself would report a failure
     except BaseException as failure:
@@ -89,6 +89,16 @@ def cli() -> None:
                 _discard(sys.stdout.fileno())
                 sys.exit(f"tercet: Can't write the output: {error.strerror}.")
         raise
+
+
+def _commands_first(words: list[str]) -> list[str]:
+    """Cyclopts would not find the command in `console --server 80 why`."""
+    if words[:1] != ["console"]:
+        return words
+    at = 1
+    while at < len(words) and words[at].startswith("--"):
+        at += 2 if words[at] in ("--server", "--console-dir") else 1
+    return ["console", *words[at : at + 1], *words[1:at], *words[at + 1 :]]
 
 
 def _prepare_streams() -> None:

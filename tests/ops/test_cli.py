@@ -14,6 +14,7 @@ from rich.console import Console
 from model.errors import StartupError
 from ops import cli
 from ops.console.command import app as console
+from ops.console.oneshot import Options
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = {"launch": "agents", "batch": "batches", "bench": "bench", "chat": "websocket"}
@@ -47,7 +48,7 @@ def ending(monkeypatch):
     def end(command, stdout):
         app = App(default_command=command)
         with stdout, Path(os.devnull).open("w") as stderr, monkeypatch.context() as patch:
-            patch.setattr(cli, "create_cli", lambda: lambda: app([]))
+            patch.setattr(cli, "create_cli", lambda: lambda _: app([]))
             patch.setattr(sys, "stdout", stdout)
             patch.setattr(sys, "stderr", stderr)
             with pytest.raises(SystemExit) as raised:
@@ -94,3 +95,20 @@ def test_output_that_has_nowhere_to_go(ending, say):
 def test_a_character_that_the_terminal_lacks_is_spelt_out(ending, tmp_path):
     assert ending(lambda: print("é漢"), (tmp_path / "out").open("w", encoding="latin-1")) == 0
     assert (tmp_path / "out").read_bytes() == b"\xe9\\u6f22\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "why abc --server 80 --json --console-dir why",
+        "--server 80 --json --console-dir why why abc",
+        "--json --server=80 why --console-dir why -- abc",
+    ],
+)
+def test_the_consoles_options_may_come_before_its_command(monkeypatch, line):
+    seen = []
+    monkeypatch.setattr(Options, "attach", lambda options, _: sys.exit(seen.append(options)))
+    monkeypatch.setattr(sys, "argv", ["tercet", "console", *line.split()])
+    with pytest.raises(SystemExit):
+        cli.cli()
+    assert seen == [Options(server="80", console_dir=Path("why"), json=True)]
