@@ -15,6 +15,7 @@ from actors.ingress import capacity, tabs, uploads
 from actors.ingress.replies import current_request
 from actors.ingress.sockets import limits as socket_limits
 from actors.scheduler.policy import Limits
+from actors.store import response_queue, responses
 from model.text.images import decoding, picture
 from model.text.oversize import counting_limit
 from model.text.shield import Shield
@@ -272,6 +273,12 @@ def test_the_manual_states_the_limits_as_they_are():
         "One schema or grammar": f"{limits.MAX_SCHEMA_BYTES // 1024} KiB",
         "All of a request's schemas": mebibytes(limits.MAX_ALL_SCHEMAS_BYTES),
         "What tool and item references stand for": mebibytes(limits.MAX_BODY_BYTES),
+        "The stored items that `previous_response_id` brings": mebibytes(responses.MAX_CHAIN_BYTES),
+        "A key's unfinished background responses": f"{response_queue.MAX_LIVE:,}",
+        "Messages that a key's sockets are still sending": mebibytes(tabs.MAX_HELD_BYTES),
+        "Responses that a key's sockets remember": mebibytes(
+            socket_limits.MAX_REMEMBERED_BYTES_OF_KEY
+        ),
         "`n`": f"{limits.MAX_N}",
         "Prompts times `n`": f"{limits.MAX_CHOICES:,}",
         "Stop strings": f"{limits.MAX_STOPS}, of {limits.MAX_STOP_LENGTH:,} characters",
