@@ -1,4 +1,4 @@
 """What travels: the neutral request, events and errors, and each dialect's spelling of them.
 
-Everything here is pure: no I/O, no trio, no torch. Only `pdf` uses a process to get its result.
+Everything here is pure: no I/O, no trio, no torch. Only `pdf` uses a process, under `confinement`.
 """

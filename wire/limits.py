@@ -11,11 +11,15 @@ from wire.request import Conversation, JsonSchema, Lark, OutputFormat, Regex, Re
 
 MAX_BODY_BYTES = 64 * 2**20  # agents replay screenshots past 16 MiB
 MAX_DEPTH = 128  # of JSON's arrays and objects
+MAX_EMBEDDED_DEPTH = 100  # of JSON in a string, so that a request has room to hold it parsed
 MAX_VALUES = 2**22  # in a body; each costs up to 70 bytes once it is parsed
 MAX_MESSAGES = 100_000
 MAX_TOOLS = 4096
 MAX_SCHEMA_BYTES = 2**18  # or of a grammar; compiling a wider one takes more than its share
 MAX_ALL_SCHEMAS_BYTES = 4 * 2**20
+MAX_GRAMMAR_SECONDS = 60  # of CPU, to compile all of a request's schemas and grammars
+MAX_GRAMMAR_MEMORY = 2**31
+MAX_TEMPLATE_SECONDS = 60  # of CPU, for one run of a chat template
 MAX_N = 128
 MAX_CHOICES = 1024  # of all a request's prompts
 MAX_STOPS = 64

@@ -3,8 +3,8 @@
 The worker applies it. Nothing here needs the vocabulary's trie, so the server holds none.
 """
 
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -12,7 +12,7 @@ import msgspec
 
 from model.protocol import Constraint, ThinkingBudget
 from model.text.json_codec import to_json
-from model.text.lark.compiling import fault_in, fault_in_rule
+from model.text.lark.checker import Checker
 from model.text.lark.reply import Demands, call_start, formatted
 from model.text.lark.rules import Rules, Unfit, json_value
 from model.text.prompt import Prompt
@@ -30,6 +30,7 @@ class _Keyed:
 
     key: bytes | str
     demands: Demands = field(compare=False)
+    is_chat: bool
 
 
 class Grammars:
@@ -39,17 +40,18 @@ class Grammars:
         self._syntax = syntax
         self._vocabulary = vocabulary
         self._can_end = bool(stop_tokens)
-        self._chat_grammar = lru_cache(_CACHED_GRAMMARS)(lambda keyed: self._build(keyed.demands))
+        self._built = lru_cache(_CACHED_GRAMMARS)(self._build)
 
     def constrain(self, request: Request, source: Source, prompt: Prompt) -> Constraint | None:
         format = request.output_format
         if not isinstance(source, Conversation):
-            return Constraint(self._format_grammar(format)) if format else None
+            demands = Demands(output_format=format)
+            return Constraint(self._grammar(demands, is_chat=False)) if format else None
         demands = _demands(source, format, prompt)
         budget = self._budget(source.thinking.budget, demands)
         grammar = None
         if demands.tools or demands.barred or format or (budget and self._syntax.reasons_again):
-            grammar = self._chat_grammar(_Keyed(_key(demands), demands))
+            grammar = self._grammar(demands, is_chat=True)
         return Constraint(grammar, budget) if grammar or budget else None
 
     def _budget(self, tokens: int | None, demands: Demands) -> ThinkingBudget | None:
@@ -62,9 +64,35 @@ class Grammars:
             calls = call_start(syntax.guarded_openers)
         return ThinkingBudget(tokens, opener, syntax.think_close, calls)
 
-    def _build(self, demands: Demands) -> str:
+    def _grammar(self, demands: Demands, *, is_chat: bool) -> str:
+        return self._built(_Keyed(_key(demands), demands, is_chat))
+
+    def _build(self, keyed: _Keyed) -> str:
+        if not self._can_end:
+            raise Unsupported("This model has no end-of-turn token, so no grammar could finish.")
+        demands = keyed.demands
+        with closing(_checker_for(demands)) as checker:
+            builder = _Builder(self._syntax, self._has_token, checker)
+            if keyed.is_chat:
+                return builder.reply_grammar(demands)
+            assert demands.output_format
+            return builder.format_grammar(demands.output_format)
+
+    def _has_token(self, text: str) -> bool:
+        return self._vocabulary.token_id(text) is not None
+
+
+class _Builder:
+    """For one request."""
+
+    def __init__(self, syntax: Syntax, has_token: Callable[[str], bool], checker: Checker) -> None:
+        self._syntax = syntax
+        self._has_token = has_token
+        self._checker = checker
+
+    def reply_grammar(self, demands: Demands) -> str:
         if demands.output_format:  # alone, as some faults show only in a grammar's first mask
-            self._format_grammar(demands.output_format)
+            self.format_grammar(demands.output_format)
         with suppress(Unfit):
             return self._checked(demands)
         demands = replace(demands, tools=tuple(map(self._fitted, demands.tools)))
@@ -78,6 +106,19 @@ class Grammars:
             message = f"The tools' schemas can't be enforced together: {error}"
             raise InvalidRequest(message, param="tools") from None
 
+    def format_grammar(self, format: OutputFormat) -> str:
+        rules = Rules(self._has_token, self._checker)
+        try:
+            source = rules.source(formatted(rules, format))
+            fault = self._checker.fault_in(source)
+        except (Unfit, RecursionError) as error:
+            fault = str(error)
+        if fault:
+            kind = {JsonSchema: "JSON Schema", Lark: "Lark grammar"}.get(type(format), "regex")
+            message = f"The {kind} of the response format doesn't compile: {fault}"
+            raise InvalidRequest(message, param="response_format")
+        return source
+
     def _fitted(self, tool: Tool) -> Tool:
         """The tool, or the same with any arguments if its own schema doesn't compile."""
         for candidate in (tool, _loosened(tool)):
@@ -90,34 +131,33 @@ class Grammars:
         raise _bad_tool(tool, fault)
 
     def _checked(self, demands: Demands) -> str:
-        rules = self._rules()
+        rules = Rules(self._has_token, self._checker)
         try:
             for tool in demands.tools:
-                _check_as_written(tool)
+                self._check_as_written(tool)
             source = rules.source(self._syntax.reply_grammar(rules, demands))
         except RecursionError:
             raise Unfit("it is nested too deeply") from None
-        if fault := fault_in(source):
+        if fault := self._checker.fault_in(source):
             raise Unfit(fault)
         return source
 
-    def _format_grammar(self, format: OutputFormat) -> str:
-        rules = self._rules()
-        try:
-            source = rules.source(formatted(rules, format))
-            fault = fault_in(source)
-        except (Unfit, RecursionError) as error:
-            fault = str(error)
+    def _check_as_written(self, tool: Tool) -> None:
+        """Our grammars read only what they know of a schema, so llguidance sees the whole of it."""
+        fault = None
+        if isinstance(tool.input_format, Lark):
+            alone = to_json({"grammars": [{"lark_grammar": tool.input_format.grammar}]})
+            fault = self._checker.fault_in(alone)
+        elif tool.strict:
+            fault = self._checker.fault_in_rule(json_value(tool.parameters))
         if fault:
-            kind = {JsonSchema: "JSON Schema", Lark: "Lark grammar"}.get(type(format), "regex")
-            message = f"The {kind} of the response format doesn't compile: {fault}"
-            raise InvalidRequest(message, param="response_format")
-        return source
+            raise Unfit(fault)
 
-    def _rules(self) -> Rules:
-        if not self._can_end:
-            raise Unsupported("This model has no end-of-turn token, so no grammar could finish.")
-        return Rules(lambda text: self._vocabulary.token_id(text) is not None)
+
+def _checker_for(demands: Demands) -> Checker:
+    formats = (demands.output_format, *(tool.input_format for tool in demands.tools))
+    param = "tools" if demands.tools else "response_format"
+    return Checker(param, has_clients_lark=any(isinstance(each, Lark) for each in formats))
 
 
 def _demands(source: Conversation, format: OutputFormat | None, prompt: Prompt) -> Demands:
@@ -148,17 +188,6 @@ def _key(demands: Demands) -> bytes | str:
         return msgspec.json.encode(demands)
     except UnicodeEncodeError:
         return ascii(demands)
-
-
-def _check_as_written(tool: Tool) -> None:
-    """Our grammars read only what they know of a schema, so llguidance sees the whole of it."""
-    fault = None
-    if isinstance(tool.input_format, Lark):
-        fault = fault_in(to_json({"grammars": [{"lark_grammar": tool.input_format.grammar}]}))
-    elif tool.strict:
-        fault = fault_in_rule(json_value(tool.parameters))
-    if fault:
-        raise Unfit(fault)
 
 
 def _loosened(tool: Tool) -> Tool:

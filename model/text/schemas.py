@@ -19,6 +19,7 @@ ANY_TYPE = frozenset({"string", "integer", "number", "boolean", "null", "array",
 
 _MAX_DEPTH = 32
 _MAX_PATTERNS = 64  # of keys; each is compiled for each key that the model writes
+_LONGEST_PATTERN = 1024  # of those, as that is done while a reply streams
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _ONLY_FOR_REFERENCES = ("$defs", "definitions", "$id", "$schema")
@@ -55,7 +56,7 @@ class Parameters:
         for part in self._parts(schema):
             for key, value in mapped(part, "properties").items():
                 self._declared.setdefault(key, []).append(value)
-            patterns += mapped(part, "patternProperties")
+            patterns += (p for p in mapped(part, "patternProperties") if len(p) <= _LONGEST_PATTERN)
         self._patterns = [*dict.fromkeys(patterns)][:_MAX_PATTERNS]
         self.required = frozenset(required_keys(self.resolve(schema)))
 

@@ -1,34 +1,22 @@
-"""`python child.py SECONDS BYTES CHARACTERS < PDF` prints an `Extract` as JSON.
-
-It is run by its path and imports nothing of ours, so it starts quickly and from anywhere.
-"""
+"""`python -m wire.pdf.child SECONDS BYTES CHARACTERS < PDF` prints an `Extract` as JSON."""
 
 import io
 import json
-import resource
-import signal
 import sys
 import time
 
 import pypdf
 
+from wire.confinement import confine
+
 
 def main(seconds: float, memory: int, characters: int) -> None:
-    _confine(seconds, memory)
+    confine(seconds, memory)
     try:
         extract = read(sys.stdin.buffer.read(), characters)
     except MemoryError:
         extract = {"fault": f"the PDF takes over {memory // 2**20:,} MiB of memory to read"}
     print(json.dumps({**extract, "seconds": time.process_time()}))
-
-
-def _confine(seconds: float, memory: int) -> None:
-    _, ceiling = resource.getrlimit(resource.RLIMIT_AS)
-    if ceiling == resource.RLIM_INFINITY or memory < ceiling:
-        resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # This clock counts CPU time, and its signal ends the process even inside native code.
-    signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def read(content: bytes, most_characters: int) -> dict[str, str]:

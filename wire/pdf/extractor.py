@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import signal
 import subprocess
 import sys
 import threading
@@ -10,6 +9,7 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import NamedTuple
 
+from wire.confinement import CRASHES, OUT_OF_TIME
 from wire.errors import Overloaded
 from wire.limits import (
     MAX_PDF_CHARACTERS,
@@ -19,8 +19,7 @@ from wire.limits import (
     MAX_PDFS_WAITING,
 )
 
-_CHILD = Path(__file__).with_name("child.py")
-_CRASHES = (-signal.SIGSEGV, -signal.SIGABRT)
+_PACKAGES = Path(__file__).parents[2]
 _REMEMBERED_PDFS = 1024
 _REMEMBERED_CHARACTERS = 2 * MAX_PDF_CHARACTERS
 
@@ -73,16 +72,17 @@ def _digest(content: bytes) -> bytes:
 def _run_child(content: bytes) -> Extract:
     limits = (MAX_PDF_SECONDS, MAX_PDF_MEMORY, MAX_PDF_CHARACTERS)
     child = subprocess.run(
-        [sys.executable, "-P", _CHILD, *map(str, limits)],
+        [sys.executable, "-m", "wire.pdf.child", *map(str, limits)],
+        cwd=_PACKAGES,  # so that `wire` is ours, whatever the server's directory holds
         input=content,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,  # pypdf's complaints quote the user's file
         start_new_session=True,  # Ctrl-C lets running requests finish
     )
-    if child.returncode == -signal.SIGPROF:
+    if child.returncode == OUT_OF_TIME:
         fault = f"the PDF takes over {MAX_PDF_SECONDS} s to read"
         return Extract(fault=fault, seconds=MAX_PDF_SECONDS)
-    if child.returncode in _CRASHES:
+    if child.returncode in CRASHES:
         return Extract(fault="the PDF crashed its reader", seconds=MAX_PDF_SECONDS)
     child.check_returncode()
     return Extract(**json.loads(child.stdout))

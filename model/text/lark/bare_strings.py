@@ -7,7 +7,6 @@ reach the client with other arguments.
 from collections.abc import Iterable
 from typing import Any
 
-from model.text.lark.compiling import fault_in_rule
 from model.text.lark.json_arguments import JsonArguments, fingerprint
 from model.text.lark.patterns import whole_match
 from model.text.lark.rules import ANY_TEXT, Rules, Unfit, either, literal, regex
@@ -58,7 +57,8 @@ class BareStrings:
 
     def _string(self, schema: Any) -> str:
         text = self._constraint(schema, 0)
-        if text and (fault := fault_in_rule(f"TEXT\nTEXT: ({text}) {self.closer}")):
+        checker = self._rules.checker
+        if text and (fault := checker.fault_in_rule(f"TEXT\nTEXT: ({text}) {self.closer}")):
             if self._strict:
                 raise Unfit(fault)
             text = None

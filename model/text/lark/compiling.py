@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -32,7 +32,7 @@ def new_matcher(source: str, tokenizer: LLTokenizer) -> LLMatcher:
 
 
 def fault_in(source: str) -> str | None:
-    """Why a grammar doesn't compile, in one line."""
+    """Why a grammar doesn't compile, in one line. A client's goes by way of a `Checker`."""
     try:
         matcher = new_matcher(source, bytes_tokenizer())
     except UnicodeEncodeError:
@@ -45,11 +45,6 @@ def fault_in(source: str) -> str | None:
     return " ".join([re.sub(r"^at \d+\(\d+\): ", "", first)[:300], *causes])
 
 
-@lru_cache(maxsize=1024)
-def fault_in_rule(body: str) -> str | None:
-    return fault_in(f"start: {body}")
-
-
 @cache
 def bytes_tokenizer() -> LLTokenizer:
     """Enough to check a grammar over text, and it spares the server a trie of the vocabulary."""
@@ -58,7 +53,8 @@ def bytes_tokenizer() -> LLTokenizer:
 
 def _on_stack_of(size: int, work: Callable[[], LLMatcher]) -> LLMatcher:
     with ThreadPoolExecutor(1, thread_name_prefix="llguidance") as thread:
-        # Python has only one setting, for whichever thread starts next.
+        # Python has one setting for the process. Another thread that starts just now gets as large
+        # a stack, which costs it only addresses.
         with _setting_stack_size:
             usual = threading.stack_size(size - size % 2**20)
             try:

@@ -11,7 +11,6 @@ from typing import Any
 
 from model.text.json_codec import to_json
 from model.text.lark.branches import COMBINERS, branches
-from model.text.lark.compiling import fault_in_rule
 from model.text.lark.patterns import input_pattern
 from model.text.lark.rules import (
     COLON,
@@ -142,7 +141,7 @@ class JsonArguments:
     def _leaf(self, schema: Json) -> str:
         """A value that llguidance gets whole."""
         body = self._json_value(schema, lenient=not self._tool.strict)
-        if fault := fault_in_rule(body):
+        if fault := self._rules.checker.fault_in_rule(body):
             if self._tool.strict:
                 raise Unfit(fault)
             types = self.parameters.types(schema)
@@ -174,7 +173,7 @@ class JsonArguments:
         keys = schema.keys() - {"type", "nullable"}
         if keys == {"anyOf"} or (keys == {"allOf"} and len(listed(schema, "allOf")) == 1):
             options = listed(schema, keys.pop())
-        elif keys == {"oneOf"} and not fault_in_rule(self._json_value(schema, lenient=False)):
+        elif keys == {"oneOf"} and self._compiles(schema):
             options = listed(schema, "oneOf")  # llguidance has proved that no two overlap
         else:
             return []
@@ -200,6 +199,9 @@ class JsonArguments:
         others = "" if high == 1 else f"({COMMA} {item}){more}"
         body = f"({SPACE}? {item} {others} {SPACE}?){'' if low else '?'}"
         return self._rules.rule(f'"[" {body} "]"')
+
+    def _compiles(self, schema: Json) -> bool:
+        return not self._rules.checker.fault_in_rule(self._json_value(schema, lenient=False))
 
     def _json_value(self, schema: Json, *, lenient: bool) -> str:
         standalone = self.parameters.standalone(schema)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from llguidance import regex_to_lark
 
 from model.text.json_codec import to_json
+from model.text.lark.checker import Checker
 from model.text.schemas import with_only_formats
 from wire.request import Json
 
@@ -30,8 +31,9 @@ class Unfit(Exception):
 
 
 class Rules:
-    def __init__(self, has_token: Callable[[str], bool]) -> None:
+    def __init__(self, has_token: Callable[[str], bool], checker: Checker) -> None:
         self.has_token = has_token
+        self.checker = checker
         self._names: dict[tuple[str, str], str] = {}
         self._lines: list[str] = []
         self._subgrammars: list[Json] = []

@@ -1,8 +1,10 @@
 """A chat template, compiled in a sandbox with the environment that transformers gives it."""
 
 import json
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
+from itertools import islice
 from typing import Any, NoReturn
 
 import jinja2
@@ -15,11 +17,13 @@ from jinja2.utils import Namespace
 from model.errors import StartupError
 from model.text import shield
 from model.text.rendering.dialogue import Turn
+from wire.limits import MAX_TEMPLATE_SECONDS, OverLimit
 from wire.request import Json
 
 ANY_DAY = date(2000, 1, 1)  # for probes, whose results are compared with each other
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_PIECES_UNTIMED = 64  # of a template's output, between two looks at the clock
 
 
 class Refused(Exception):
@@ -57,9 +61,22 @@ class ChatTemplate:
         variables = {"messages": messages, "tools": tools, "add_generation_prompt": open_reply}
         defaults = {"documents": None, "strftime_now": day.strftime}
         try:
-            return self._template.render({**defaults, **arguments, **variables})
+            return _joined_in_time(self._template.generate({**defaults, **arguments, **variables}))
+        except OverLimit:
+            raise
         except Exception as error:  # a template is a program, and can fail like any other
             raise Refused(shield.reveal(" ".join(str(error).split()))) from error
+
+
+def _joined_in_time(pieces: Iterator[str]) -> str:
+    """Some templates go through the whole history again for each message."""
+    deadline, text = time.thread_time() + MAX_TEMPLATE_SECONDS, []
+    while some := list(islice(pieces, _PIECES_UNTIMED)):
+        text += some
+        if time.thread_time() > deadline:
+            cost = f"takes over {MAX_TEMPLATE_SECONDS} s for this many messages"
+            raise OverLimit(f"The model's chat template {cost}.", param="messages")
+    return "".join(text)
 
 
 def message(turn: Turn, *, reasoning_as_block: bool = False) -> Json:
