@@ -1,10 +1,14 @@
-"""JSON inside a string, such as a call's arguments, which the limits on a body never saw."""
+"""JSON inside a string, such as a call's arguments, which the limits on a body never saw.
+
+It is held to what a client can send back in its next request, as an agent can't repair a history
+that is refused. Past that, each reader keeps it as the text that it is.
+"""
 
 import json
 import math
 from typing import Any
 
-from wire.limits import OverLimit
+from wire.limits import MAX_DEPTH, MAX_EMBEDDED_DEPTH, OverLimit
 from wire.shape import check_json
 
 
@@ -16,10 +20,11 @@ class EmbeddedJson:
 
     def parse(self, text: str) -> Any:
         """Return what is safe to walk and to write as JSON again, or raise `ValueError`."""
+        data = text.encode(errors="replace")
         try:
-            self._values = check_json(text.encode(errors="replace"), self._values)
-        except OverLimit as error:
-            raise ValueError(error.message) from None
+            self._values = check_json(data, self._values, MAX_DEPTH - MAX_EMBEDDED_DEPTH)
+        except OverLimit:
+            raise ValueError("it is too deep or too large") from None
         return json.loads(text, parse_float=_finite, parse_constant=_finite)
 
 

@@ -27,12 +27,11 @@ _LENGTH_SIZES = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xC7: 1, 0xC8: 2, 0xC9: 4, 0xD9: 1, 
 _EXTENSIONS = range(0xC7, 0xCA)  # which have a byte for their type too
 
 
-def check_json(data: bytes, values: int = 0) -> int:
-    """Return `values` plus those in `data`, which is UTF-8.
+def check_json(data: bytes, values: int = 0, depth: int = 0) -> int:
+    """Return `values` plus those in `data`, which is UTF-8, and stands `depth` levels down.
 
     If it isn't JSON, the answer is right as far as a parser would get.
     """
-    depth = 0
     for marks in _punctuation(data):
         steps = marks.translate(_STEPS, b",")
         # Each value follows a comma or an opening bracket. So an empty array counts twice.

@@ -11,10 +11,13 @@ from wire import messages, shape
 from wire.compact_json import dumps
 from wire.embedded_json import parse_embedded
 from wire.payload import parse_body
+from wire.request import Conversation, Message, ToolCall
 from wire.responses.sealed import seal
+from wire.upstream.history import chat_messages
 
 EXCESSES = {
     "deep": "[" * 129 + "]" * 129,
+    "too deep within a request": "[" * 126 + "]" * 126,
     "past the stack": "[" * 5000 + "]" * 5000,
     "long integer": "9" * 5000,
     "huge float": "1e999",
@@ -44,6 +47,14 @@ def test_a_models_excess_reaches_a_responses_client_as_text(value):
     events = reply(*call("tool_search", arguments), *call("patch", arguments))
     search, patch = responses.whole(events, tools=[SEARCH, PATCH])["output"]
     assert search["arguments"] == patch["input"] == arguments
+
+
+@excesses
+def test_an_excess_in_a_history_reaches_an_upstream_as_text(value):
+    arguments = f'{{"a": {value}}}'
+    turn = Message("assistant", calls=(ToolCall("c", "read", arguments),))
+    (sent,) = chat_messages(Conversation((turn,)), ())
+    assert json.loads(sent["tool_calls"][0]["function"]["arguments"]) == {"arguments": arguments}
 
 
 def read_compactions(*contents):

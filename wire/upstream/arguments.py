@@ -1,12 +1,10 @@
 """A call's arguments while they arrive. However they are cut, the work is linear."""
 
-import json
 import re
-from typing import NoReturn
 
 from pydantic_core import from_json
 
-from wire.limits import MAX_DEPTH
+from wire.embedded_json import parse_embedded
 
 _SPACE = " \t\r\n"
 _MARKS = re.compile(r'\\.?|["\[\]{}]', re.DOTALL)  # an escape, a quote or a bracket
@@ -14,13 +12,9 @@ _MARKS = re.compile(r'\\.?|["\[\]{}]', re.DOTALL)  # an escape, a quote or a bra
 
 def is_json_object(text: str) -> bool:
     try:
-        return isinstance(json.loads(text, parse_constant=_not_json), dict)
-    except (ValueError, RecursionError):
+        return isinstance(parse_embedded(text), dict)
+    except ValueError:
         return False
-
-
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
 
 
 class Arguments:
@@ -28,7 +22,7 @@ class Arguments:
 
     def __init__(self) -> None:
         self.is_blank = True
-        self.is_whole = False  # a JSON object, and no deeper than a client may send back
+        self.is_whole = False  # a JSON object that a client could send back
         self._began_well = False
         self._pieces: list[str] = []
         self._taken = 0
@@ -71,9 +65,8 @@ class Arguments:
                 case "]" | "}" if not self._in_string:
                     self._depth -= 1
                     self._has_ended = self._depth <= 0
-            if self._has_ended or self._depth > MAX_DEPTH:
-                self._has_ended = True
-                self.is_whole = self._depth == 0 and is_json_object(str(self))
+            if self._has_ended:
+                self.is_whole = is_json_object(str(self))
                 return
 
 

@@ -7,10 +7,11 @@ reader can still give up and leave no trace.
 
 import re
 
-from model.text.json_codec import from_json, to_json
+from model.text.json_codec import to_json
 from model.text.reading.reply import Reply
 from model.text.reading.scanner import Malformed
 from model.text.reading.values import retyped
+from wire.embedded_json import parse_embedded
 
 _NAME = re.compile(r"\w[\w.:/-]{0,127}")
 _WRAPPERS = frozenset({"arguments", "input", "parameters", "args"})
@@ -149,8 +150,8 @@ class Call:
 def _members(text: str) -> dict[str, str] | None:
     """The members of a JSON object, which may itself be written inside a JSON string."""
     try:
-        value = from_json(text)
-        value = from_json(value) if isinstance(value, str) else value
+        value = parse_embedded(text)
+        value = parse_embedded(value) if isinstance(value, str) else value
     except ValueError:
         return None
     return {key: to_json(each) for key, each in value.items()} if isinstance(value, dict) else None

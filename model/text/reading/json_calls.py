@@ -1,11 +1,12 @@
 """Reads calls whose arguments are a JSON object."""
 
-from model.text.json_codec import escape_surrogates, from_json
+from model.text.json_codec import escape_surrogates
 from model.text.reading.call import Call
 from model.text.reading.json_text import read_object, read_separator, read_value, read_whole_value
 from model.text.reading.reply import Reply
 from model.text.reading.scanner import Malformed, Scanner, Steps
 from model.text.reading.values import retyped
+from wire.embedded_json import parse_embedded
 
 
 def read_arguments(scanner: Scanner, reply: Reply, call: Call) -> Steps[None]:
@@ -91,7 +92,7 @@ class CallObject:
     def _read_string(self) -> Steps[str]:
         if (yield from self._scanner.peek()) != '"':
             raise Malformed
-        return str(from_json((yield from read_whole_value(self._scanner, self._reply))))
+        return str(parse_embedded((yield from read_whole_value(self._scanner, self._reply))))
 
     def _read_arguments(self) -> Steps[None]:
         if self._call is None or (yield from self._scanner.peek()) != "{":
@@ -114,7 +115,7 @@ class CallObject:
     def _replay(self, call: Call, arguments: str) -> None:
         stringified = arguments.startswith('"')
         scanner = Scanner()
-        scanner.feed(escape_surrogates(from_json(arguments)) if stringified else arguments)
+        scanner.feed(escape_surrogates(parse_embedded(arguments)) if stringified else arguments)
         scanner.end(cut=False)
         call.hold()
         for _ in _read_only_arguments(scanner, self._reply, call):

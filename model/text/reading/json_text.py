@@ -8,10 +8,12 @@ string of the same digits.
 import re
 from collections.abc import Callable
 
-from model.text.json_codec import MAX_DEPTH, from_json, to_json
+from model.text.json_codec import to_json
 from model.text.reading.reply import Reply
 from model.text.reading.scanner import Malformed, Scanner, Steps, Write
 from model.text.reading.values import PYTHON_WORDS
+from wire.embedded_json import parse_embedded
+from wire.limits import MAX_EMBEDDED_DEPTH
 
 _CLOSERS = {"{": "}", "[": "]"}
 _ESCAPE = r'\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}'
@@ -30,7 +32,7 @@ def read_object(
     more = not (yield from scanner.accept("}"))
     while more:
         key = yield from _read_key(scanner, reply)
-        yield from read_member(from_json(key))
+        yield from read_member(parse_embedded(key))
         more = yield from read_separator(scanner, reply, "}")
 
 
@@ -58,7 +60,7 @@ def read_value(scanner: Scanner, reply: Reply, write: Write) -> Steps[None]:
             write((yield from _read_scalar(scanner, reply)))
         elif opener == '"':
             yield from _read_string(scanner, reply, write)
-        elif len(closers) == MAX_DEPTH:
+        elif len(closers) == MAX_EMBEDDED_DEPTH:
             raise Malformed
         elif (yield from scanner.accept(_CLOSERS[opener])):
             write(opener + _CLOSERS[opener])
@@ -115,7 +117,7 @@ def _read_scalar(scanner: Scanner, reply: Reply) -> Steps[str]:
     if not _SCALAR.fullmatch(word):
         raise Malformed
     try:
-        from_json(word)
+        parse_embedded(word)
     except ValueError:
         reply.repair("invalid_json")
         return to_json(word)

@@ -2,9 +2,10 @@
 
 import re
 
-from model.text.json_codec import escape_surrogates, from_json, to_json
+from model.text.json_codec import escape_surrogates, to_json
 from model.text.reading.scanner import Write
 from model.text.schemas import Parameter, type_of
+from wire.embedded_json import parse_embedded
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
@@ -24,7 +25,7 @@ def as_json(text: str) -> tuple[str, str] | None:
     text = text.strip(" \t\r\n")
     text = PYTHON_WORDS.get(text, text)
     try:
-        return escape_surrogates(text), type_of(from_json(text))
+        return escape_surrogates(text), type_of(parse_embedded(text))
     except ValueError:
         return None
 
@@ -44,7 +45,7 @@ def retyped(value: str, parameter: Parameter) -> str:
     if decoded is None or decoded[1] in parameter.types:
         return value
     if decoded[1] == "string":
-        return typed(from_json(value), parameter)
+        return typed(parse_embedded(value), parameter)
     if "string" in parameter.types and decoded[1] in ("integer", "number", "boolean"):
         return to_json(value)
     return value

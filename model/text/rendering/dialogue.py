@@ -14,9 +14,9 @@ from typing import Protocol
 
 from model.text.images.marks import mark
 from model.text.images.picture import Picture
-from model.text.json_codec import from_json
 from model.text.shield import Shield
 from wire.documents import notice
+from wire.embedded_json import parse_embedded
 from wire.errors import InvalidRequest, Unsupported
 from wire.request import Conversation, Effort, Image, Json, Message, OutputFormat, Role, Tool
 
@@ -158,7 +158,7 @@ def _shown(part: str | Image, role: Role) -> str | Picture:
 def _arguments(text: str, shield: Shield) -> Json:
     """An agent replays a bad call for ever, so it is shown as it was, and never refused."""
     try:
-        arguments = shield.hide_within(from_json(text.strip() or "{}"))
+        arguments = shield.hide_within(parse_embedded(text.strip() or "{}"))
     except ValueError:
         arguments = None
     return arguments if isinstance(arguments, dict) else {"arguments": shield.hide(text)}

@@ -6,7 +6,6 @@ from functools import cache
 
 import pytest
 
-from model.text.json_codec import MAX_DEPTH
 from model.text.lark.regular import as_regex
 from model.text.lark.rules import Unfit
 from model.text.syntax import SYNTAXES
@@ -21,6 +20,7 @@ from tests.support.prompts import (
 )
 from tests.support.replies import parse, tool
 from wire.errors import ContextOverflow, InvalidRequest
+from wire.limits import MAX_EMBEDDED_DEPTH as DEEPEST
 from wire.payload import parse_body
 from wire.request import JsonSchema, Lark, Tool, ToolCall
 
@@ -105,7 +105,7 @@ def test_blank_lines_in_a_grammar_mean_nothing():
 @pytest.mark.parametrize("name", ["chatml", "deepseek_v4", "deepseek_v41", "Qwen3-Coder"])
 @pytest.mark.parametrize(
     "value",
-    [*map(nested, (MAX_DEPTH - 1, 127, 400, 5000)), "1e999", "9" * 400, "9" * 5000],
+    [*map(nested, (DEEPEST - 1, 127, 400, 5000)), "1e999", "9" * 400, "9" * 5000],
     ids=lambda value: f"{value[:2]}{len(value)}",
 )
 def test_any_old_arguments_are_shown_as_they_were(name, value):
@@ -116,7 +116,7 @@ def test_any_old_arguments_are_shown_as_they_were(name, value):
 
 def test_old_arguments_that_cannot_fit_are_never_parsed(monkeypatch):
     model = text_model("chatml")
-    monkeypatch.delattr("model.text.rendering.dialogue.from_json")
+    monkeypatch.delattr("model.text.rendering.dialogue.parse_embedded")
     old = assistant("", ToolCall("call00001", "read_file", "[" + "[]," * 100_000 + "[]]"))
     with pytest.raises(ContextOverflow):
         model.render(conversation(user("Go."), old), limit=100)
@@ -125,14 +125,19 @@ def test_old_arguments_that_cannot_fit_are_never_parsed(monkeypatch):
 @pytest.mark.parametrize("format", SYNTAXES)
 @pytest.mark.parametrize(
     "value",
-    [*map(nested, (MAX_DEPTH, MAX_DEPTH + 1, 5000)), "1e999", "[-1e999]", "9" * 5000],
+    [
+        *map(nested, (DEEPEST, DEEPEST + 1, 5000)),
+        "1e999",
+        "[-1e999]",
+        "9" * 5000,
+    ],
     ids=lambda value: f"{value[:2]}{len(value)}",
 )
 def test_a_call_that_closes_can_be_sent_back(format, value):
     raw = SYNTAXES[format].write_calls([("f", {"a": 12345})]).replace("12345", value)
     parsed = parse(format, raw, tools=[tool("f", a={})])
     if not parsed.calls:
-        assert len(value) > 2 * MAX_DEPTH and value.startswith("[[")
+        assert len(value) > 2 * DEEPEST and value.startswith("[[")
         assert parsed.repairs == ["broken_call"]
         return
     [(_, arguments)] = parsed.calls

@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wire.limits import MAX_DEPTH
+from wire.limits import MAX_EMBEDDED_DEPTH as DEEPEST
 from wire.upstream import arguments as module
 from wire.upstream.arguments import Arguments, is_json_object
 
@@ -36,5 +36,5 @@ def test_they_are_parsed_once_however_many_fragments_look_like_the_end(monkeypat
 
 
 def test_they_may_be_as_deep_as_a_request():
-    wholes = [fed(['{"a":' * n, "1", "}" * n]).is_whole for n in (MAX_DEPTH, MAX_DEPTH + 1)]
+    wholes = [fed(['{"a":' * n, "1", "}" * n]).is_whole for n in (DEEPEST, DEEPEST + 1)]
     assert wholes == [True, False]
