@@ -12,20 +12,26 @@ from wire.request import Json
 
 
 class Body(BaseModel):
-    """Types are strict, unknown fields are ignored, and `null` means absent."""
+    """Types are strict, but `40.0` is 40. Unknown fields are ignored, and `null` means absent."""
 
     model_config = ConfigDict(strict=True, extra="ignore", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return _without_nulls(data)
+    def _normalize(cls, data: Any) -> Any:
+        return _normalized(data)
 
 
-def _without_nulls(data: Any) -> Any:
+def _normalized(data: Any) -> Any:
     if isinstance(data, dict):
-        return {key: value for key, value in data.items() if value is not None}
+        return {key: _without_point(value) for key, value in data.items() if value is not None}
     return data
+
+
+def _without_point(value: Any) -> Any:
+    """JSON has one kind of number, and pandas and protobuf write a whole one with a point."""
+    is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
 
 
 BodyT = TypeVar("BodyT", bound=Body)
@@ -87,7 +93,7 @@ def _explain(problem: ErrorDetails, body: Json) -> tuple[_Path, str]:
 def _paths_to(target: object, node: Any, steps: _Path) -> Iterator[_Path]:
     """Pydantic mixes the names of union branches into a location. These are the ways without."""
     if not steps:
-        if node is target or _without_nulls(node) == target:
+        if node is target or _normalized(node) == target:
             yield ()
         return
     step, rest = steps[0], steps[1:]

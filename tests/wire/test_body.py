@@ -8,7 +8,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from tests.support.dialects import SERVED
-from wire import chat, completions, messages
+from wire import chat, completions, messages, responses
 from wire.compact_json import dumps
 from wire.errors import InvalidRequest
 
@@ -63,6 +63,37 @@ def test_junk_anywhere_is_served_or_named(dialect, body):
             for step in error.param.split(".")[:-1]:  # the last may be what is missing
                 node = node[int(step) if isinstance(node, list) else step]
     assert refused > len(body)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "body", "field"),
+    [
+        (chat, CHAT, "max_completion_tokens"),
+        (completions, COMPLETION, "max_tokens"),
+        (messages, {"messages": [{"role": "user", "content": "a"}]}, "max_tokens"),
+        (responses, {"input": "a"}, "max_output_tokens"),
+    ],
+)
+def test_a_whole_number_may_have_a_point(dialect, body, field):
+    def decode(value):
+        return dialect.CREATE.decode(body | {field: value}, SERVED).request
+
+    assert repr(decode(40.0).max_tokens) == "40"
+    for bad in (40.5, -1.0, 1e300, True, "40"):
+        with pytest.raises(InvalidRequest) as refusal:
+            decode(bad)
+        assert refusal.value.param == field
+
+
+def test_a_nested_field_loses_its_point_and_a_clients_own_json_does_not():
+    body = {
+        "messages": [{"role": "user", "content": "a"}],
+        "max_tokens": 4096,
+        "thinking": {"type": "enabled", "budget_tokens": 2048.0},
+        "tools": [{"name": "f", "input_schema": {"minimum": 1.0}}],
+    }
+    (source,) = messages.CREATE.decode(body, SERVED).request.sources
+    assert repr((source.thinking.budget, source.tools[0].parameters["minimum"])) == "(2048, 1.0)"
 
 
 @pytest.mark.parametrize(("dialect", "body"), DIALECTS, ids=["chat", "completions", "messages"])

@@ -70,7 +70,7 @@ def read_either(raw: Json) -> Entry:
 def runnable(endpoint: str, body: Json, max_tokens: int) -> Json:
     """The body as a batch runs it: unstreamed, with a limit, and stored only if it asks to be."""
     body = {
-        key: _without_point(value)
+        key: value
         for key, value in body.items()
         if value is not None and key not in ("stream", "stream_options")
     }
@@ -81,13 +81,6 @@ def runnable(endpoint: str, body: Json, max_tokens: int) -> Json:
         if body.get("background") is True:
             raise InvalidRequest("background: a batch's request can't set it", param="background")
     return body
-
-
-def _without_point(value: object) -> object:
-    """pandas saves a column of whole numbers as 40.0 once it has a gap, and bodies are strict."""
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return int(value)
-    return value
 
 
 class EntryFile:
