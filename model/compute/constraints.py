@@ -10,7 +10,6 @@ import re
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -195,7 +194,7 @@ class Guides:
         self._pool = ThreadPoolExecutor(_COMPILERS, thread_name_prefix="grammar")
         self._loading = threading.Lock()
         self._loaded: _Tokens | None = None
-        self._compiling = lru_cache(_CACHED_GRAMMARS)(self._begin_compiling)
+        self._recent: dict[str | None, _Compiling] = {}  # by grammar, the oldest first
         # Reading the vocabulary holds the GIL, so it is done now, while there are no streams.
         self._pool.submit(self._tokens)
 
@@ -225,8 +224,15 @@ class Guides:
             state.accept(token)
         return state
 
-    def _begin_compiling(self, grammar: str | None) -> _Compiling:
-        return self._pool.submit(self._compile, grammar)
+    def _compiling(self, grammar: str | None) -> _Compiling:
+        """A failure is not kept: it may have been for want of memory, and the client will retry."""
+        compiling = self._recent.pop(grammar, None)
+        if compiling is None or (compiling.done() and compiling.exception()):
+            compiling = self._pool.submit(self._compile, grammar)
+        self._recent[grammar] = compiling
+        if len(self._recent) > _CACHED_GRAMMARS:
+            del self._recent[next(iter(self._recent))]
+        return compiling
 
     def _compile(self, grammar: str | None) -> LLMatcher | None:
         if not grammar:

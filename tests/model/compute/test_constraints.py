@@ -144,6 +144,21 @@ def test_a_slow_grammar_holds_up_no_other_however_many_choices_wait_for_it(model
     assert all(guide.ready(60) for guide in waiting)
 
 
+def test_a_grammar_is_compiled_again_only_after_a_failure(model, monkeypatch):
+    constraint, compile = model.constrain(output_format=Regex("a")), constraints.new_matcher
+    attempts = []
+
+    def fail_once(grammar, tokenizer):
+        attempts.append(grammar)
+        if len(attempts) == 1:
+            raise RuntimeError("can't start new thread")
+        return compile(grammar, tokenizer)
+
+    monkeypatch.setattr(constraints, "new_matcher", fail_once)
+    assert [model.admits(constraint, "a") for _ in range(3)] == [False, True, True]
+    assert len(attempts) == 2
+
+
 def test_the_vocabulary_is_read_before_any_grammar_asks_for_it(tmp_path, monkeypatch):
     read = threading.Event()
     monkeypatch.setattr(constraints, "_Tokens", lambda *_: read.set())
