@@ -7,6 +7,7 @@ import msgspec
 import pytest
 import trio
 
+from model.text.shield import Shield
 from ops.service import Service
 from ops.settings import Settings
 from tests.support.harness import eventually, scripted_pipeline, scripted_server, socketless_client
@@ -270,13 +271,13 @@ async def test_our_own_bug_fails_one_request_and_reveals_nothing(server, caplog,
 
 
 async def test_a_hopelessly_long_prompt_is_never_tokenized_whole(server, monkeypatch):
-    lengths, render = [], type(server.worker.text).render
+    lengths, encode = [], Shield.encode
 
-    def spy(self, source, **options):
-        lengths.append(sum(len(part) for message in source.messages for part in message.content))
-        return render(self, source, **options)
+    def spy(self, text):
+        lengths.append(len(text))
+        return encode(self, text)
 
-    monkeypatch.setattr(type(server.worker.text), "render", spy)
+    monkeypatch.setattr(Shield, "encode", spy)
     huge = [{"role": "user", "content": "word " * 10**6}]
     body = {"model": "any", "messages": huge, "max_tokens": 5}
     refused = (await server.client.post("/v1/messages", json=body)).json()
@@ -289,4 +290,4 @@ async def test_a_hopelessly_long_prompt_is_never_tokenized_whole(server, monkeyp
     turns = [*huge, {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Hi"}]
     body = {"model": "any", "input": turns, "truncation": "auto"}
     assert (await server.client.post("/v1/responses", json=body)).status_code == 200
-    assert max(lengths) < 100
+    assert max(lengths) < 1000
