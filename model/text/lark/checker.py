@@ -1,8 +1,8 @@
 """Finds the faults in one request's grammars, within limits on time and memory.
 
-llguidance can't be interrupted, and its own limits miss some costs: they grow with the square of an
-object's optional properties, and double with each line of Lark. So all but a little is compiled in
-a child process. The worker gets only a grammar that has passed here, so this bounds its work too.
+llguidance can't be interrupted, and its own limits let much through: time grows with the square of
+an object's optional properties, and fifteen lines of Lark can take a gigabyte. So all but a little
+is compiled in a child process. The worker gets only what has passed here, so it is bounded too.
 """
 
 import json

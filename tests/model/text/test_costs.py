@@ -13,7 +13,7 @@ from wire.errors import InvalidRequest
 from wire.limits import OverLimit
 from wire.request import JsonSchema, Lark, RawText, Regex, Request, Tool
 
-# Each line doubles the work: in all, far more than any machine could do.
+# Each line doubles the work. llguidance gives up only after seconds and hundreds of megabytes.
 DOUBLING = Lark(
     "start: A0\n" + "".join(f"A{n}: A{n + 1} A{n + 1}\n" for n in range(40)) + 'A40: "a"? "b"?'
 )
