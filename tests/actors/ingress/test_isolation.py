@@ -8,7 +8,7 @@ from actors.ingress.routes import ENDPOINTS
 from ops.logs import JsonFormatter, PlainFormatter
 from tests.support.dialects import SERVED
 from tests.support.harness import eventually, scripted_server
-from tests.support.http import BODIES, frames
+from tests.support.http import BODIES, frames, post_and_hold
 from tests.support.scripted import ScriptedWorker
 from wire.errors import InternalError
 from wire.events import TextDelta
@@ -98,6 +98,19 @@ async def test_text_that_spells_a_frame_stays_in_its_own(text, path):
     assert reply.status_code == 200 and all(frames(reply.text))
     assert b"event: error" not in lines and b"data: [DONE]" not in lines[:-2]
     assert b"\\r" in reply.content and b"\r" not in reply.content
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("forged", ["a\r\n forged: 1", "a%0d%0aforged: 1", "a\x85forged: 1"])
+async def test_text_that_spells_a_header_stays_in_its_own(text, forged, stream):
+    async with scripted_server(ScriptedWorker(text), allowed_origins="*") as server:
+        headers = f"origin: {forged}\r\nx-request-id: {forged}\r\n"
+        body = BODIES[CHAT] | {"stream": stream, "model": forged}
+        async with await post_and_hold(server.port, CHAT, body, headers) as connection:
+            status, *lines = (await connection.receive_some()).split(b"\r\n\r\n")[0].splitlines()
+    assert status.startswith(b"HTTP/1.1 200")
+    echoed = [line.partition(b":")[0] for line in lines if b"forged" in line]
+    assert echoed == [b"access-control-allow-origin"]
 
 
 @pytest.mark.parametrize("num_states", [0, 8])

@@ -286,6 +286,9 @@ def test_the_manual_states_the_limits_as_they_are():
         "Images": f"{picture.MAX_IMAGES}, of {mebibytes(picture.MAX_BYTES)}",
         "All requests' downloaded images, and likewise their tiles": f"{image_bytes // 2**30} GiB",
         "An image's pixels": f"{decoding.MAX_PIXELS:,}",
+        "Compiling a request's schemas and grammars": f"{limits.MAX_GRAMMAR_SECONDS} CPU-seconds "
+        f"and {mebibytes(limits.MAX_GRAMMAR_MEMORY)}",
+        "One run of a chat template": f"{limits.MAX_TEMPLATE_SECONDS} CPU-seconds",
         "Reading one PDF": f"{limits.MAX_PDF_SECONDS} CPU-seconds and "
         f"{mebibytes(limits.MAX_PDF_MEMORY)}",
         "A request's PDFs": f"{limits.MAX_PDF_CHARACTERS:,} characters; none is begun after "
