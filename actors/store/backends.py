@@ -56,7 +56,7 @@ class Sqlite:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
         connection = sqlite3.connect(
-            self._path, _PATIENCE_SECONDS, isolation_level=None, check_same_thread=False
+            self._path, timeout=_PATIENCE_SECONDS, isolation_level=None, check_same_thread=False
         )
         try:
             # FULL, since what was acknowledged must outlive a power cut as well as the process.

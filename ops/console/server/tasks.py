@@ -1,10 +1,15 @@
 """The tree of nurseries and tasks, with each task's stack."""
 
-import stackscope
+import warnings
+
 import trio
 
 from actors.job import Events, Job
 from ops.console.views import Frame, Nursery, Task
+
+# stackscope makes awaitables only to learn their types, and Python 3.13 warns that none is awaited.
+with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+    import stackscope
 
 _MAX_SIBLINGS = 200
 

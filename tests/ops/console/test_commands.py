@@ -201,3 +201,8 @@ def test_the_server_side_loads_no_drawing_library():
     modules = subprocess.check_output([sys.executable, "-c", source], text=True).split()
     assert "ops.console.server.session" in modules
     assert not {"rich", "textual", "stackscope"}.intersection(modules)
+
+
+def test_loading_the_task_view_leaves_no_warning_in_the_log():
+    source = "import ops.console.server.tasks"
+    assert subprocess.check_output([sys.executable, "-c", source], stderr=subprocess.STDOUT) == b""

@@ -156,7 +156,7 @@ ONE = '{"custom_id": "a", "params": {}}'
         ('{"requests": [{"custom_id": "a\\n", "params": {}}]}', "is not 1 to 64 letters"),
         (f'{{"requests": [{ONE.replace("a", "a" * 65, 1)}]}}', "is not 1 to 64 letters"),
         ('{"requests": [{"custom_id": "a", "params": {"x": NaN}}]}', "NaN is not a JSON number"),
-        pytest.param('{"requests": [' + "[" * 5000, "too deep", id="deep"),
+        pytest.param('{"requests": [' + "[" * 100_000, "too deep", id="deep"),
     ],
 )
 def test_a_bad_request_list_is_refused_by_its_cause(body, message):
