@@ -21,6 +21,9 @@ logger = logging.getLogger("tercet.worker")
 
 _EXIT_SECONDS = 1.0
 _KILL_SECONDS = 30.0  # hundreds of gigabytes take a while to give back
+# By default torch's threads spin between operators. Beside any other busy program, each operator
+# then waits out a time slice, and a model that runs in plain torch is tens of times slower.
+_DEFAULT_VARIABLES = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class ProcessLink:
@@ -120,6 +123,6 @@ async def _spawn(descriptors: tuple[int, ...], lifeline: int) -> trio.Process:
         [sys.executable, "-P", "-m", "model.compute", *map(str, descriptors)],
         stdin=subprocess.DEVNULL,
         pass_fds=(*descriptors, lifeline),
-        env=os.environ | own_path_first(),
+        env=_DEFAULT_VARIABLES | os.environ | own_path_first(),
         process_group=0,  # Ctrl-C is for the server, which may still have streams to end
     )

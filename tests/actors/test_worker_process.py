@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import psutil
 import pytest
@@ -70,6 +71,16 @@ async def test_a_worker_that_cannot_be_killed_is_left_behind(autojump_clock, mon
     async with process.open_process():
         pass
     assert trio.current_time() == 30 and "outlives SIGKILL" in caplog.text
+
+
+@pytest.mark.parametrize(("chosen", "policy"), [(None, "PASSIVE"), ("ACTIVE", "ACTIVE")])
+async def test_torchs_threads_sleep_unless_the_operator_chooses(monkeypatch, chosen, policy):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    if chosen:
+        monkeypatch.setenv("OMP_WAIT_POLICY", chosen)
+    monkeypatch.setattr(trio.lowlevel, "open_process", spawn := AsyncMock())
+    await process._spawn((), 0)
+    assert spawn.call_args.kwargs["env"]["OMP_WAIT_POLICY"] == policy
 
 
 SERVER = """
