@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterator
 
 from wire.errors import InvalidRequest
@@ -12,6 +13,8 @@ from wire.request import Json
 # What surrounds a line without being part of it: the BOM of each file that was joined to make
 # this one, the no-break space of a web page, and the end-of-file mark of Windows' `copy`.
 _PADDING = " \t\ufeff\u00a0\u200b\x1a\x0c\x00"
+# Not `splitlines`, which also splits at characters that a JSON string may hold.
+_LINE_END = re.compile(r"\r{0,2}\n|\r")
 
 MAX_LINE = MAX_BODY_BYTES  # characters; no request can be longer
 
@@ -49,11 +52,9 @@ class Lines:
 
     def feed(self, data: bytes, *, last: bool = False) -> Iterator[tuple[int, str | None]]:
         text = self._held + self._transcoder.feed(data, last=last) + ("\n" if last else "")
-        whole = text.rstrip("\r")
-        self._held = text[len(whole) :][:2]
-        # Not `splitlines`, which also splits at characters that a JSON string may hold.
-        whole = whole.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-        *ends, rest = whole.split("\n")
+        whole = text.removesuffix("\r").removesuffix("\r")
+        self._held = text[len(whole) :]
+        *ends, rest = _LINE_END.split(whole) if "\r" in whole else whole.split("\n")
         for end in ends:
             self._extend(end)
             line = "".join(self._pieces).strip(_PADDING) if self._length <= MAX_LINE else None

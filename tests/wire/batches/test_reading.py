@@ -10,6 +10,7 @@ from tests.support.stored import CHAT, anthropic_entry, jsonl, openai_entry
 from wire.batches import form, request_list
 from wire.batches.entries import MAX_PROBLEMS, EntryFile, read_either, runnable
 from wire.batches.form import UploadForm
+from wire.batches.jsonl import Lines
 from wire.batches.request_list import RequestList
 from wire.errors import InvalidRequest, TooLarge
 
@@ -64,6 +65,15 @@ def test_each_bad_line_is_named_by_the_number_that_an_editor_shows(newline, size
         "line 7: custom_id: Input should be a valid string",
     ]
     assert [text[: len(start)] for text, start in zip(found, expected, strict=True)] == expected
+
+
+@pytest.mark.parametrize(("returns", "number"), [(0, 2), (1, 2), (2, 2), (3, 3), (5, 5)])
+def test_a_lines_number_is_the_same_wherever_the_file_is_cut(returns, number):
+    data = b"first" + b"\r" * returns + b"\nlast"
+    for cut in range(len(data)):
+        lines = Lines()
+        found = [*lines.feed(data[:cut]), *lines.feed(data[cut:], last=True)]
+        assert found == [(1, "first"), (number, "last")]
 
 
 def test_another_encoding_is_refused_and_not_guessed():
