@@ -3,9 +3,11 @@
 FROM python:3.11-bookworm AS build
 RUN python -m venv /opt/tercet
 COPY constraints.txt /source/
-# PyPI's torch for Linux brings gigabytes of CUDA.
+# PyPI's torch for Linux brings gigabytes of CUDA. For less, pass the URL of PyTorch's CPU index as
+# --build-arg TORCH_INDEX=URL.
+ARG TORCH_INDEX
 RUN /opt/tercet/bin/pip install --no-cache-dir --no-deps --constraint /source/constraints.txt \
-    --index-url https://download.pytorch.org/whl/cpu torch
+    ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 COPY . /source
 RUN /opt/tercet/bin/pip install --no-cache-dir --constraint /source/constraints.txt /source
 
