@@ -8,6 +8,7 @@ from a fresh process, so that no cache helps and the peak of memory is its own.
 import inspect
 import json
 import multiprocessing
+import resource
 import statistics
 import textwrap
 import time
@@ -89,6 +90,12 @@ def _prepare(path: str, data: bytes) -> None:
     _preparer.prepare(cast(Job, SimpleNamespace(request=exchange.request)))
 
 
+def _cpu_seconds() -> float:
+    """With the child that tries a large grammar."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
 def _peak_megabytes() -> float:
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1000
@@ -97,9 +104,9 @@ def _peak_megabytes() -> float:
 def _measure(path: str, shape: Shape) -> tuple[float, float, float]:
     """Kilobytes of body, CPU milliseconds, and megabytes by which the peak rose."""
     _prepare(path, _body(path, Shape(1, 1, 10)))
-    data, peak, began = _body(path, shape), _peak_megabytes(), time.process_time()
+    data, peak, began = _body(path, shape), _peak_megabytes(), _cpu_seconds()
     _prepare(path, data)
-    return len(data) / 1000, 1000 * (time.process_time() - began), _peak_megabytes() - peak
+    return len(data) / 1000, 1000 * (_cpu_seconds() - began), _peak_megabytes() - peak
 
 
 def main() -> None:
