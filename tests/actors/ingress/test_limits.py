@@ -309,5 +309,6 @@ def test_the_manual_states_the_limits_as_they_are():
         f"{mebibytes(socket_limits.MAX_REQUEST_BYTES)} together",
     }
     manual = (Path(__file__).parents[3] / "docs" / "reliability.md").read_text("utf-8")
-    table = manual.partition("| Limit | Value | Past it |\n|---|---|---|\n")[2].partition("\n\n")[0]
-    assert dict(row[2:].split(" | ")[:2] for row in table.splitlines()) == actual
+    tables = manual.split("| Limit | Value | Past it |\n|---|---|---|\n")[1:]
+    rows = [row for table in tables for row in table.partition("\n\n")[0].splitlines()]
+    assert dict(row[2:].split(" | ")[:2] for row in rows) == actual
