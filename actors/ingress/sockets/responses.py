@@ -86,7 +86,7 @@ class ResponsesMode:
         async def write(frames: list[Frame]) -> None:
             messages = protocol.events(frames, order.lane)
             if frames[-1] == DONE:
-                self._settle(order, turn)
+                self._settle(order, turn, previous)
             await self._outbox.send(messages)
 
         self._running[id := turn.response["id"]] = order
@@ -96,7 +96,7 @@ class ResponsesMode:
         finally:
             del self._running[id]
 
-    def _settle(self, order: _Order, turn: Turn) -> None:
+    def _settle(self, order: _Order, turn: Turn, previous: Remembered | None) -> None:
         id = turn.response["id"]
         if turn.response["status"] == "failed":
             self._memory.forget(order.previous_id, order.lane)
@@ -104,7 +104,7 @@ class ResponsesMode:
             self._memory.remember(Remembered(id, order.lane, None, 0))
         else:
             context = turn.context()
-            self._memory.remember(Remembered(id, order.lane, context, len(dumps(context))))
+            self._memory.remember(Remembered(id, order.lane, context, _size_of(context, previous)))
 
     def _interrupt(self, id: str, lane: Lane) -> None:
         if order := self._running.get(id):
@@ -121,3 +121,10 @@ class ResponsesMode:
         reply = protocol.steer_failed(steer, known.lane if known else None)
         # It repeats the input, so it counts as a request until it has been sent.
         self._session.connection.start(partial(self._outbox.send, [reply]), size, "steer")
+
+
+def _size_of(context: list[Json], previous: Remembered | None) -> int:
+    """This runs on the event loop, so what `previous` has measured is not encoded again."""
+    if previous is None or previous.context is None:
+        return len(dumps(context))
+    return previous.size + len(dumps(context[len(previous.context) :]))
