@@ -109,7 +109,11 @@ class TextModel:
         warnings: tuple[str, ...] = () if pooling else (_NO_TEMPLATE,)
         if renderers:
             stops = [eos, *(vocabulary.decode([token]) for token in stop_tokens)]
-            trip = (round_trip if format else best_format)(renderers.tool_use, tool_format, stops)
+            if format:
+                trip = round_trip(renderers.tool_use, tool_format, stops)
+            else:
+                stated = checkpoint.tokenizer_config.get("response_template")
+                trip = best_format(renderers.tool_use, tool_format, stops, stated)
             tool_format, warnings = trip.tool_format, trip.warnings
             renderers = renderers.with_format(tool_format)
             if not warnings:

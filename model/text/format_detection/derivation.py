@@ -28,8 +28,8 @@ from tercet.model.text.tool_formats.json_syntax import JsonSyntax
 from tercet.model.text.tool_formats.tagged_syntax import TaggedSyntax
 from tercet.wire.request import Json
 
-_NAME, _ID = "probe_tool", "probeCall"
-_ARGUMENTS: Json = {"probe_first": "ProbeOne", "probe_second": "ProbeTwo"}
+PROBE_NAME, _ID = "probe_tool", "probeCall"
+PROBE_ARGUMENTS: Json = {"probe_first": "ProbeOne", "probe_second": "ProbeTwo"}
 _THOUGHT, _TEXT, _RESULT = "ProbeThought", "ProbeAnswer", "ProbeResult"
 _QUESTION, _SEQUEL = Turn("user", "ProbeQuestion"), Turn("user", "ProbeSequel")
 
@@ -38,16 +38,18 @@ _UNIT = re.compile(rf"{TAG.pattern}|\$?\w+|(?s:.)")
 _NUMBER = re.compile(rf'{_ID}|(?<=")[0-9]+(?=")')
 _QUOTE = r"""(?:["']|<\|"\|>)"""
 _PAIRS = r",\s*".join(
-    rf"{_QUOTE}?{key}{_QUOTE}?[:=] ?{_QUOTE}{value}{_QUOTE}" for key, value in _ARGUMENTS.items()
+    rf"{_QUOTE}?{key}{_QUOTE}?[:=] ?{_QUOTE}{value}{_QUOTE}"
+    for key, value in PROBE_ARGUMENTS.items()
 )
-_NOTATED = re.compile(rf"{_NAME}(.*?)([{{(]\s*{_PAIRS}\s*[}})])", re.DOTALL)
-_OBJECT = re.compile(rf'\{{\s*"name": ?"{_NAME}",\s*"(\w+)": ?\{{\s*{_PAIRS}\s*\}}\s*\}}')
+_NOTATED = re.compile(rf"{PROBE_NAME}(.*?)([{{(]\s*{_PAIRS}\s*[}})])", re.DOTALL)
+_OBJECT = re.compile(rf'\{{\s*"name": ?"{PROBE_NAME}",\s*"(\w+)": ?\{{\s*{_PAIRS}\s*\}}\s*\}}')
 _TAGGED = re.compile(
-    "(.*?)".join([_NAME, *(word for pair in _ARGUMENTS.items() for word in pair)]), re.DOTALL
+    "(.*?)".join([PROBE_NAME, *(word for pair in PROBE_ARGUMENTS.items() for word in pair)]),
+    re.DOTALL,
 )
 
 
-class _Underivable(Exception):
+class Underivable(Exception):
     """The template writes something that no description covers."""
 
 
@@ -65,7 +67,7 @@ class _Block:
 def derive_format(renderer: TemplateRenderer, stops: Collection[str]) -> DescribedFormat | None:
     try:
         return _Deriver(renderer, stops).tool_format()
-    except _Underivable:
+    except Underivable:
         return None
 
 
@@ -80,11 +82,11 @@ class _Deriver:
         padded = self._find_think_tags()
         framing = self._find_framing()
         count = 2 if self._renderer.supports.parallel_calls else 1
-        calls = _call_syntax(self._calls_text(_ARGUMENTS, count))
+        calls = call_syntax(self._calls_text(PROBE_ARGUMENTS, count))
         if isinstance(calls, TaggedSyntax):
-            listed = self._calls_text(_ARGUMENTS | {"probe_list": ["ProbeItem", True]}, 1)
+            listed = self._calls_text(PROBE_ARGUMENTS | {"probe_list": ["ProbeItem", True]}, 1)
             calls = replace(calls, python_values="['ProbeItem', True]" in listed)
-        beside_text = self._render(_calling(_ARGUMENTS, 1, _TEXT))
+        beside_text = self._render(_calling(PROBE_ARGUMENTS, 1, _TEXT))
         gap = re.search(rf"{_TEXT}(\n*){re.escape(calls.opener)}", beside_text)
         return DescribedFormat(
             name="derived",
@@ -98,7 +100,7 @@ class _Deriver:
 
     def _find_think_tags(self) -> bool:
         """Returns whether the reasoning has lines of its own."""
-        text = self._render(replace(_calling(_ARGUMENTS, 1), reasoning=_THOUGHT))
+        text = self._render(replace(_calling(PROBE_ARGUMENTS, 1), reasoning=_THOUGHT))
         found = re.search(rf"({TAG.pattern})(\s*){_THOUGHT}\s*({TAG.pattern})", text)
         if found:
             self._think_tags = (found[1], found[3])
@@ -138,10 +140,11 @@ class _Deriver:
 
 
 def _calling(arguments: Json, count: int, text: str = "") -> Turn:
-    return Turn("assistant", text, calls=(PastCall(_ID, _NAME, arguments),) * count)
+    return Turn("assistant", text, calls=(PastCall(_ID, PROBE_NAME, arguments),) * count)
 
 
-def _call_syntax(text: str) -> CallSyntax:
+def call_syntax(text: str) -> CallSyntax:
+    """Describe one or two calls of `PROBE_NAME` with `PROBE_ARGUMENTS`. Raises `Underivable`."""
     if objects := [*_OBJECT.finditer(text)]:
         return replace(_json_syntax(text, objects), arguments_key=objects[0][1])
     if notated := [*_NOTATED.finditer(text)]:
@@ -150,7 +153,7 @@ def _call_syntax(text: str) -> CallSyntax:
         return replace(syntax, notation=_notation(arguments))
     if tagged := [*_TAGGED.finditer(text)]:
         return _tagged_syntax(text, tagged)
-    raise _Underivable
+    raise Underivable
 
 
 def _notation(arguments: str) -> Notation:
@@ -172,7 +175,7 @@ def _json_syntax(text: str, calls: Sequence[re.Match[str]], head_end: str = "") 
     if in_array := opener.endswith("[") and closer.startswith("]"):
         opener, closer = opener.removesuffix("[").strip(), closer.removeprefix("]").strip()
     if not opener or (not head_end and (start or end)) or block.separator != "," * in_array:
-        raise _Underivable
+        raise Underivable
     return JsonSyntax(
         opener=opener,
         head=Pattern(start + head_end) if head_end else None,
@@ -198,7 +201,7 @@ def _tagged_syntax(text: str, calls: Sequence[re.Match[str]]) -> TaggedSyntax:
         if closer:
             start, end = start.removeprefix(opener).strip(), end.removesuffix(closer).strip()
     if not all((opener, start, end, before_key.strip(), parameter_end.strip())) or block.separator:
-        raise _Underivable
+        raise Underivable
     return TaggedSyntax(
         opener=opener,
         invoke=Pattern(f"{start}$name{after_name.removesuffix(before_key)}".strip()),
@@ -229,7 +232,7 @@ def _block(around: Sequence[str]) -> _Block:
             end = _shared_start(between, after)
             parts = (before.removesuffix(start), start, end, between[len(end) :], after[len(end) :])
             return _Block(*(part.strip() for part in parts))
-    raise _Underivable
+    raise Underivable
 
 
 def _shared_start(one: str, other: str) -> str:

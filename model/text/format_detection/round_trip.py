@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from tercet.model.text.reply_parser import ReplyParser
 from tercet.model.text.templates.chat import Chat, PastCall, Renderer, Turn, shared_length
 from tercet.model.text.templates.template_renderer import TemplateRenderer
-from tercet.model.text.tool_formats import TOOL_FORMATS, ToolFormat
+from tercet.model.text.tool_formats import ToolFormat
+from tercet.model.text.tool_formats.described import CallSyntax
 from tercet.wire.errors import InvalidRequest
 from tercet.wire.events import (
     CallArguments,
@@ -46,7 +47,7 @@ _QUESTION, _SEQUEL = Turn("user", "Read the file."), Turn("user", "Thank you.")
 _ANSWER = Turn("assistant", "It holds nothing.", _THOUGHT)
 _CALLING = Turn("assistant", reasoning=_THOUGHT, calls=_CALLS)
 _RESULTS = tuple(Turn("tool", _RESULT, call_id=call.id) for call in _CALLS)
-_ADVICE = "Choose another --format or --chat-template."
+ADVICE = "Choose another --format or --chat-template."
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,10 +83,16 @@ def round_trip(renderer: Renderer, tool_format: ToolFormat, stops: Collection[st
         if not _parses_to(turn, text, tool_format, reply.starts_in_reasoning):
             failures.append(
                 f"{outcome}: the prompt shows {what} as {text[:200]!r}, which the "
-                f"{tool_format.name} format doesn't read back. {_ADVICE}"
+                f"{tool_format.name} format doesn't read back. {ADVICE}"
             )
     warnings = (*failures, *_unknown_syntax(renderer, tool_format))
     return RoundTrip(tool_format, not failures, warnings, turn_end)
+
+
+def reads_calls(tool_format: ToolFormat, syntax: CallSyntax) -> bool:
+    """Whether a format parses the calls that a description writes."""
+    text = syntax.write([(call.name, call.arguments) for call in _CALLS])
+    return _parses_to(_CALLING, text, tool_format, in_reasoning=False)
 
 
 def before_any(text: str, ends: Collection[str]) -> str:
@@ -98,15 +105,15 @@ def _unknown_syntax(renderer: Renderer, tool_format: ToolFormat) -> list[str]:
         return []
     supports, warnings = renderer.supports, []
     only_lists_tools = supports.tool_list and not supports.calls
-    if renderer.has_unknown_calls or (only_lists_tools and tool_format is TOOL_FORMATS["smollm2"]):
+    if renderer.has_unknown_calls or (only_lists_tools and tool_format.name == "smollm2"):
         warnings.append(
             "Tool calls will probably fail: the chat template takes tools, but doesn't show how "
-            f"the model calls one. {_ADVICE}"
+            f"the model calls one. {ADVICE}"
         )
     if supports.thinks_by_default is not None and not renderer.is_reasoning_model:
         warnings.append(
             "Reasoning will probably come back as the answer: the chat template has a switch for "
-            f"it, but doesn't show how the model marks it. {_ADVICE}"
+            f"it, but doesn't show how the model marks it. {ADVICE}"
         )
     return warnings
 

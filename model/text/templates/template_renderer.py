@@ -43,11 +43,13 @@ class TemplateRenderer:
         self._knows_tools = self.supports.tool_list or spells_calls
         # The template has code for calls in some other syntax, which none of our probes could run.
         self.has_unknown_calls = "tool_calls" in template.source and not (
-            self.supports.calls or spells_calls
+            self.supports.calls or spells_calls or tool_format.calls_are_stated
         )
         opener = tool_format.think_open
         mentions_opener = opener is not None and opener in template.source
-        self.is_reasoning_model = self.supports.reasoning or mentions_opener
+        self.is_reasoning_model = (
+            self.supports.reasoning or mentions_opener or tool_format.think_tags_are_stated
+        )
         self.supports = replace(self.supports, efforts=self._readable_efforts())
 
     def with_format(self, tool_format: ToolFormat) -> "TemplateRenderer":

@@ -13,9 +13,11 @@ Terms used throughout the parser and the grammars:
 - *Prose* is any text that is not a call: the reasoning or the answer.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache, cached_property
+from typing import Self
 
 from tercet.model.text.grammar.reply import Framing, ReplyGrammar, ReplySpec
 from tercet.model.text.grammar.rules import LarkRules
@@ -48,6 +50,9 @@ class ToolFormat(ABC):
     grammar_triggers: tuple[str, ...] = ()
     opens_each_call = False  # each call has its own opener, and not one for a block of calls
     other_markers: tuple[str, ...] = ()  # special tokens of a reply that `write_calls` never uses
+    # The checkpoint's `response_template` states these, so its chat template need not show them.
+    calls_are_stated = False
+    think_tags_are_stated = False
 
     @abstractmethod
     def write_calls(self, calls: NamedArguments) -> str:
@@ -60,6 +65,12 @@ class ToolFormat(ABC):
     @abstractmethod
     def calls_grammar(self, rules: LarkRules, tools: Sequence[Tool], parallel: bool) -> list[str]:
         """For each grammar trigger, a Lark expression for the calls that follow it."""
+
+    def with_stated_think_tags(self, opener: str, closer: str) -> Self:
+        other = copy.copy(self)
+        other.think_open, other.think_close, other.think_tags_are_stated = opener, closer, True
+        vars(other).pop("_markup", None)
+        return other
 
     def spells(self, token: str) -> bool:
         """Whether replies in this format may contain a special token."""

@@ -64,6 +64,7 @@ class DescribedFormat(ToolFormat):
     layout: ReplyLayout = ToolFormat.layout
     reasons_again: bool = False
     calls_in_reasoning: bool = True
+    calls_are_stated: bool = False
 
     def __post_init__(self) -> None:
         self.openers = self.grammar_triggers = self.calls.openers
