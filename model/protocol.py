@@ -154,6 +154,9 @@ class NewSequence(Record, frozen=True):
     tiles: list[Tile] = []  # in order, from the first that is not cached whole
     group: int | None = None  # If its prompt has other choices, the worker keeps it under this id.
     pooling: PoolingParams | None = None  # Its last chunk gives a vector, and samples nothing.
+    cache_salt: str = (
+        ""  # Its draft tokens may come from other sequences only if they have this too.
+    )
 
 
 class ForkedSequence(Record, frozen=True):

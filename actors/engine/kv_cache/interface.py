@@ -98,6 +98,8 @@ class Allocation(Protocol):
 
 
 class KvCacheManager(Protocol):
+    num_flushes: int
+
     def new_allocation(self, prompt: Prompt, tokens: SequenceTokens, caller: Caller) -> Allocation:
         """`tokens` are the sequence's own, which start as the prompt and only ever grow."""
 

@@ -99,7 +99,7 @@ class Scheduler:
         lookahead = self._worker.lookahead if all(s.job.paused for s in self.waiting) else 0
         for sequence, num_tokens in scheduled:
             if not sequence.known_to_worker:
-                if isinstance(new := sequence.introduce(), NewSequence):
+                if isinstance(new := sequence.introduce(self._cache.num_flushes), NewSequence):
                     step.new_sequences.append(new)
                 else:
                     step.forks.append(new)

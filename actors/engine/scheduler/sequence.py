@@ -162,7 +162,7 @@ class Sequence:
         """How many of the positions that a chunk computed had been computed before."""
         return max(0, min(output.computed, self.num_known_tokens) - chunk.start)
 
-    def introduce(self) -> NewSequence | ForkedSequence:
+    def introduce(self, num_flushes: int) -> NewSequence | ForkedSequence:
         """What the worker needs to build this sequence, which it is then taken to have."""
         group, request, generated = self.group, self.job.request, self.tokens.generated
         self.known_to_worker = True
@@ -190,6 +190,9 @@ class Sequence:
             tiles=self._uncached_tiles(),
             group=group.id if group.known_to_worker else None,
             pooling=self._pooling_params() if self.is_pooled else None,
+            # Drafts are counted in replies, so what they come from is as private as the prefix
+            # cache, and is forgotten with it.
+            cache_salt=f"{num_flushes} {self.job.caller.cache_owner}",
         )
 
     def _pooling_params(self) -> PoolingParams:

@@ -1,4 +1,4 @@
-"""The interface of a source of draft tokens, and the choice of which drafts a step verifies.
+"""`Proposer`, the interface of a source of draft tokens, and what a proposer is given.
 
 The runner computes a sequence's draft tokens in the same forward pass as its last real token. It
 accepts each only if it is the very token that the sampler then draws. A draw depends on the seed
@@ -7,47 +7,87 @@ and the position alone, so speculative decoding changes no reply, whatever the p
 
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from dataclasses import dataclass, field
+from typing import Protocol
 
-# Reading the weights costs a step about as much as computing this many more rows does.
-_FIXED_COST_IN_ROWS = 6
-# A draft token that is less likely than this doesn't pay even in a step of one sequence.
-MIN_PROBABILITY = 1 / (1 + _FIXED_COST_IN_ROWS)
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-# The next tokens, each with the probability that it and all before it are accepted.
-Draft = list[tuple[int, float]]
+from tercet.model.compute.spec_decode.costs import Draft, StepCosts
+
+MAX_DRAFT_TOKENS = 15
+
+
+class RecentHiddenStates:
+    """The model's last hidden states for a run of one sequence's positions, in a ring buffer."""
+
+    def __init__(self) -> None:
+        self.start = self.end = 0
+        self._ring = torch.empty(0, 0)
+
+    def append(self, position: int, rows: Tensor, capacity: int) -> None:
+        """`rows` begin at `position`. If that leaves a gap, the earlier ones are forgotten."""
+        if not len(self._ring):
+            self._ring = rows.new_empty(capacity, rows.shape[1])
+        first = self.start if position == self.end else position
+        self.end = position + len(rows)
+        self.start = max(first, self.end - capacity)
+        kept = rows[-capacity:]
+        self._ring[torch.arange(self.end - len(kept), self.end) % capacity] = kept
+
+    def between(self, start: int, end: int) -> Tensor:
+        assert self.start <= start <= end <= self.end
+        return self._ring[torch.arange(start, end) % len(self._ring)]
+
+
+@dataclass(eq=False, slots=True)
+class DraftSequence:
+    """What proposers know of a sequence. They keep their own records of it by its identity."""
+
+    tokens: "array[int]"  # the sequence's own array, which only ever grows
+    prompt_length: int
+    cache_salt: str  # What a proposer keeps of one sequence may serve only those with its salt.
+    # The token that the sequence's sampler would draw from these logits, at this position.
+    draw: Callable[[NDArray[np.float32], int], int]
+    is_greedy: bool = True
+    hidden: RecentHiddenStates = field(default_factory=RecentHiddenStates)
+
+
+@dataclass(slots=True)
+class DraftRequest:
+    sequence: DraftSequence
+    most: int  # tokens, at least 1
+    best: Draft = field(default_factory=list)  # of the proposers that have been asked already
 
 
 class Proposer(Protocol):
-    """Proposes draft tokens for one sequence."""
+    """One source of draft tokens, for all of a worker's sequences."""
 
-    def propose(self, most: int) -> Draft: ...
+    @property
+    def num_hidden_states(self) -> int:
+        """How many of each sequence's latest hidden states it reads."""
 
-    def update(self) -> None:
-        """Take in the token that has just been appended to the sequence."""
+    def propose(self, requests: Sequence[DraftRequest], rows: int, costs: StepCosts) -> list[Draft]:
+        """A draft for each request, in a step that has `rows` rows without them.
+
+        A proposer learns how good its earlier drafts were from the tokens that each sequence has
+        gained since. One that takes time to run judges by `costs` whether that would pay.
+        """
+
+    def release(self, sequence: DraftSequence) -> None:
+        """The sequence has finished or was preempted. It may never have been in a request."""
 
 
-# It is given the sequence's own array of tokens, which only ever grows.
-StartProposer: TypeAlias = Callable[["array[int]"], Proposer]
+@dataclass(slots=True)
+class AcceptanceRate:
+    """A running mean of whether draft tokens were right, in which old outcomes fade."""
 
+    value: float
+    weight: int  # how many outcomes `value` counts for
+    most_weight: int
 
-def select_drafts(drafts: Sequence[Draft], rows: int) -> list[list[int]]:
-    """Choose how much of each sequence's draft to verify, in a step of `rows` rows without them.
-
-    The likeliest tokens are added for as long as each raises the step's expected tokens per cost.
-    """
-    candidates = [
-        (probability, index, token)
-        for index, draft in enumerate(drafts)
-        for token, probability in draft
-    ]
-    # The sort is stable and a draft's probabilities never rise, so its tokens stay in order.
-    candidates.sort(key=lambda candidate: -candidate[0])
-    chosen: list[list[int]] = [[] for _ in drafts]
-    expected_tokens, cost = float(rows), rows + _FIXED_COST_IN_ROWS
-    for probability, index, token in candidates:
-        if probability <= expected_tokens / cost:
-            break
-        chosen[index].append(token)
-        expected_tokens, cost = expected_tokens + probability, cost + 1
-    return chosen
+    def observe(self, was_right: bool) -> None:
+        self.weight = min(self.weight + 1, self.most_weight)
+        self.value += (was_right - self.value) / self.weight

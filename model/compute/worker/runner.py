@@ -9,10 +9,9 @@ alone, and it stays failed until it is released. A fault of the network itself i
 
 import time
 from array import array
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
 
 import numpy as np
 import torch
@@ -23,8 +22,8 @@ from tercet.model.compute.kv_cache.loads import DiskLoads
 from tercet.model.compute.kv_cache.operations import KvMemory, LocalKvMemory, run_cache_operations
 from tercet.model.compute.network import ForwardBatch, Network, never
 from tercet.model.compute.sampling.sampler import SampledRow
-from tercet.model.compute.spec_decode.ngram import NgramProposer
-from tercet.model.compute.spec_decode.proposer import StartProposer, select_drafts
+from tercet.model.compute.spec_decode.proposer import DraftRequest
+from tercet.model.compute.spec_decode.speculator import Speculator
 from tercet.model.compute.worker.encoder_cache import EncoderCache
 from tercet.model.compute.worker.executor import Executor, HostExecutor
 from tercet.model.compute.worker.pooling import Pooler
@@ -47,7 +46,7 @@ _IDLE_WAIT = 0.02
 _LOAD_BYTES_PER_STEP = 64 << 20  # A step copies no more than this from the disk's reads.
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class ActiveChunk:
     """A `ScheduledChunk` that is being computed, and what it has given so far."""
 
@@ -57,11 +56,22 @@ class ActiveChunk:
     scored: range  # the positions whose logits give prompt logprobs
     sample: bool
     lookahead: int
+    # The positions before the sampled ones whose hidden states only a proposer wants.
+    for_proposers: range = range(0)
     draft_tokens: list[int] = field(default_factory=list)  # for the positions from `end` on
     tokens: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     pooled: bytes | None = None
+
+    @property
+    def num_rows(self) -> int:
+        return self.end - self.start + len(self.draft_tokens)
+
+    @property
+    def computed(self) -> int:
+        """Where the sequence's caches end after the step: past its accepted draft tokens too."""
+        return self.end + max(0, len(self.tokens) - 1)
 
     def wanted_positions(self) -> list[int]:
         """The positions whose logits `consume_logits` must be given, in this order.
@@ -109,7 +119,7 @@ def pack_batch(chunks: list[ActiveChunk], with_states: bool) -> ForwardBatch:
         offset = len(tokens) - chunk.start
         for position, rows in chunk.sequence.multimodal_inputs.embedded(chunk.start, chunk.end):
             embedded.append((offset + position, rows))
-        wanted.extend([offset + position for position in chunk.wanted_positions()])
+        wanted.extend([offset + at for at in (*chunk.for_proposers, *chunk.wanted_positions())])
         tokens.extend(chunk.sequence.tokens[chunk.start : chunk.end])
         tokens.extend(chunk.draft_tokens)
         positions.extend(range(chunk.start, chunk.end + len(chunk.draft_tokens)))
@@ -146,12 +156,11 @@ class ModelRunner:
         network: Network,
         num_blocks: int,
         start_matcher: StartMatcher,
-        stop_tokens: Collection[int] = (),
+        speculator: Speculator | None = None,
         disk: DiskTier | None = None,
         num_states: int = 0,
         executor: Executor | None = None,
         kv: KvMemory | None = None,
-        start_proposer: StartProposer = NgramProposer,
         pooler: PoolerSpec | None = None,
     ) -> None:
         self._pooler = pooler
@@ -163,8 +172,7 @@ class ModelRunner:
         self._kv_groups = network.kv_groups
         self._num_blocks = num_blocks
         self._start_matcher = start_matcher
-        self._start_proposer = start_proposer
-        self._stop_tokens = stop_tokens
+        self._speculator = speculator or Speculator()
         self._disk = disk
         self._encoder_cache = EncoderCache(network)
         self._sequences: dict[int, WorkerSequence] = {}
@@ -190,9 +198,8 @@ class ModelRunner:
             chunks = {id: chunk for id, chunk in prepared if chunk}
             if self._disk:
                 self._advance_loads(is_idle=not chunks)
-            self._propose(list(chunks.values()))
             try:
-                if chunks and not self._compute(chunks, partial(is_abandoned, step.step)):
+                if chunks and not self._run_chunks(chunks, partial(is_abandoned, step.step)):
                     chunks = {}
             except torch.OutOfMemoryError as error:
                 self._fail_largest(chunks, error)
@@ -206,11 +213,15 @@ class ModelRunner:
         )
 
     def _release(self, id: int) -> None:
-        self._sequences.pop(id, None)
+        self._drop(id)
         self._errors.pop(id, None)
 
+    def _drop(self, id: int) -> None:
+        if sequence := self._sequences.pop(id, None):
+            self._speculator.release(sequence.drafting)
+
     def _fail(self, id: int, error: Exception) -> None:
-        self._sequences.pop(id, None)
+        self._drop(id)
         self._errors.setdefault(id, f"{type(error).__name__}: {error}")
 
     def _fail_largest(self, chunks: dict[int, ActiveChunk], error: Exception) -> None:
@@ -235,9 +246,7 @@ class ModelRunner:
                 new = as_fork(new)
             else:
                 prompt = self._prompts[new.group]
-            sequence = WorkerSequence(
-                prompt, new, self._start_matcher, self._start_proposer, pooler
-            )
+            sequence = WorkerSequence(prompt, new, self._start_matcher, pooler)
         except Exception as error:
             self._fail(new.sequence, error)
         else:
@@ -309,11 +318,26 @@ class ModelRunner:
             return "sampling needs the sequence's last token"
         return None
 
-    def _propose(self, chunks: list[ActiveChunk]) -> None:
-        drafts = [chunk.sequence.propose(chunk.lookahead) for chunk in chunks]
-        rows = sum(chunk.end - chunk.start for chunk in chunks)
-        for chunk, tokens in zip(chunks, select_drafts(drafts, rows), strict=True):
-            chunk.draft_tokens = list(takewhile(lambda t: t not in self._stop_tokens, tokens))
+    def _run_chunks(self, chunks: dict[int, ActiveChunk], is_abandoned: Callable[[], bool]) -> bool:
+        """Add draft tokens, and compute. Return False if the pass was abandoned."""
+        rows = sum(chunk.num_rows for chunk in chunks.values())
+        is_decode = rows == len(chunks) and all(
+            chunk.sequence.pending_logits is None for chunk in chunks.values()
+        )
+        drafting = [c for id, c in chunks.items() if c.lookahead and self._can_verify_drafts(id)]
+        requests = [DraftRequest(chunk.sequence.drafting, chunk.lookahead) for chunk in drafting]
+        for chunk, tokens in zip(drafting, self._speculator.draft(requests, rows), strict=True):
+            chunk.draft_tokens = tokens
+            rows += len(tokens)
+        with self._speculator.timing(frozenset(chunks) if is_decode else None, rows):
+            return self._compute(chunks, is_abandoned)
+
+    def _can_verify_drafts(self, id: int) -> bool:
+        try:
+            return self._sequences[id].can_verify_drafts()
+        except Exception as error:  # Its grammar has failed to compile.
+            self._fail(id, error)
+            return False
 
     def _compute(self, chunks: dict[int, ActiveChunk], is_abandoned: Callable[[], bool]) -> bool:
         """Run the forward pass and sample. Return False if the pass was abandoned."""
@@ -328,31 +352,49 @@ class ModelRunner:
             if self._num_states and all(c.end - c.start == 1 for c in fresh.values()):
                 # Stopping would corrupt states that are worth caching, and a decode step is short.
                 is_abandoned = never
-            batch = pack_batch(list(fresh.values()), with_states=self._num_states > 0)
-            if (hidden := self._executor.forward(batch, is_abandoned)) is None:
+            if not self._forward_and_sample(fresh, is_abandoned):
                 return False
-            if any(chunk.sequence.pooler for chunk in fresh.values()):
-                hidden = self._pool(fresh, hidden)
-            decided = ((id, chunk) for id, chunk in fresh.items() if not chunk.sequence.pooler)
-            rows = [(id, at) for id, chunk in decided for at in chunk.wanted_positions()]
-            wanted = [(fresh[id].sequence, at) for id, at in rows]
-            logits_rows = self._executor.decide(hidden, wanted)
-            for (id, position), logits in zip(rows, logits_rows, strict=True):
-                self._consume_logits(id, chunks[id], position, logits, timeout=0.0)
         timeout = 0.0 if fresh else _IDLE_WAIT / len(pending)
         for id, logits in pending.items():
             chunks[id].sequence.pending_logits = None
             self._consume_logits(id, chunks[id], chunks[id].end - 1, logits, timeout)
         return True
 
-    def _pool(self, chunks: dict[int, ActiveChunk], hidden: Tensor) -> Tensor:
-        """Give the pooled sequences their rows, and return the rows of the others."""
-        others = [hidden[:0]]
-        counts = [len(chunk.wanted_positions()) for chunk in chunks.values()]
-        for (id, chunk), rows in zip(chunks.items(), hidden.split_with_sizes(counts), strict=True):
+    def _forward_and_sample(
+        self, chunks: dict[int, ActiveChunk], is_abandoned: Callable[[], bool]
+    ) -> bool:
+        num_kept = self._speculator.num_hidden_states
+        keeping = [c for c in chunks.values() if num_kept and not (c.scored or c.sequence.pooler)]
+        for chunk in keeping:
+            first = max(chunk.start, len(chunk.sequence.tokens) - num_kept)
+            chunk.for_proposers = range(first, chunk.end - chunk.sample)
+        batch = pack_batch(list(chunks.values()), with_states=self._num_states > 0)
+        if (hidden := self._executor.forward(batch, is_abandoned)) is None:
+            return False
+        by_chunk = {}
+        if keeping or any(chunk.sequence.pooler for chunk in chunks.values()):
+            counts = [len(c.for_proposers) + len(c.wanted_positions()) for c in chunks.values()]
+            by_chunk = dict(zip(chunks.values(), hidden.split_with_sizes(counts), strict=True))
+            hidden = self._pool(chunks, by_chunk)
+        decided = ((id, chunk) for id, chunk in chunks.items() if not chunk.sequence.pooler)
+        rows = [(id, at) for id, chunk in decided for at in chunk.wanted_positions()]
+        logits_rows = self._executor.decide(hidden, [(chunks[id].sequence, at) for id, at in rows])
+        for (id, position), logits in zip(rows, logits_rows, strict=True):
+            self._consume_logits(id, chunks[id], position, logits, timeout=0.0)
+        for chunk in keeping:
+            if (count := chunk.computed - (first := chunk.for_proposers.start)) > 0:
+                chunk.sequence.drafting.hidden.append(first, by_chunk[chunk][:count], num_kept)
+        return True
+
+    def _pool(self, chunks: dict[int, ActiveChunk], hidden: dict[ActiveChunk, Tensor]) -> Tensor:
+        """Give the pooled sequences their rows, and return the rows whose logits are wanted."""
+        others = []
+        for id, chunk in chunks.items():
+            rows = hidden[chunk]
             if chunk.sequence.pooler is None:
-                others.append(rows)
+                others.append(rows[len(chunk.for_proposers) :])
                 continue
+            others.append(rows[:0])
             try:
                 chunk.consume_hidden(chunk.sequence.pooler, rows)
             except FloatingPointError as error:
@@ -378,10 +420,9 @@ class ModelRunner:
         if chunk is None or error is not None:
             lost = error is None and self._sequences[scheduled.sequence].lost
             return ChunkOutput(scheduled.sequence, scheduled.start, error=error, lost=lost)
-        num_accepted = max(0, len(chunk.tokens) - 1)  # The KV of accepted drafts is in place too.
         return ChunkOutput(
             scheduled.sequence,
-            chunk.end + num_accepted,
+            chunk.computed,
             chunk.tokens,
             chunk.logprobs,
             chunk.prompt_logprobs,

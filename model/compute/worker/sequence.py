@@ -1,4 +1,4 @@
-"""What the worker keeps of one sequence: its tokens, block table, sampler, grammar and proposer.
+"""What the worker keeps of one sequence: its tokens, block table, sampler and grammar.
 
 All of it can be rebuilt from a `NewSequence`, so a sequence goes on unchanged after a preemption
 or on a new worker. The choices of one prompt are all built from one `SharedPrompt`.
@@ -6,13 +6,14 @@ or on a new worker. The choices of one prompt are all built from one `SharedProm
 
 from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
 
 from tercet.model.compute.kv_cache.loads import DiskLoads
-from tercet.model.compute.sampling.sampler import SampledRow, Sampler, score
-from tercet.model.compute.spec_decode.proposer import Draft, Proposer, StartProposer
+from tercet.model.compute.sampling.sampler import MIN_TEMPERATURE, Row, SampledRow, Sampler, score
+from tercet.model.compute.spec_decode.proposer import DraftSequence
 from tercet.model.compute.worker.encoder_cache import MultimodalInputs
 from tercet.model.compute.worker.pooling import Pooler
 from tercet.model.protocol import Constraint, ForkedSequence, NewSequence, TokenLogprobs
@@ -43,6 +44,7 @@ class SharedPrompt:
         self.sampler = Sampler(new.sampling, 0, vocab_size, prompt)  # is only ever forked
         self.constraint = new.constraint
         self.logprobs = new.logprobs
+        self.cache_salt = new.cache_salt
 
 
 def as_fork(new: NewSequence) -> ForkedSequence:
@@ -66,7 +68,6 @@ class WorkerSequence:
         prompt: SharedPrompt,
         new: ForkedSequence,
         start_matcher: StartMatcher,
-        start_proposer: StartProposer,
         pooler: Pooler | None = None,
     ) -> None:
         self.pooler = pooler
@@ -77,8 +78,6 @@ class WorkerSequence:
         self.pending_logits: Tensor | None = None  # logits that wait for the grammar to compile
         self.loads: DiskLoads | None = None  # until it has resumed after them
         self.lost = False  # one of its blocks failed to load, or its step ran out of memory
-        self._start_proposer = start_proposer
-        self._proposer: Proposer | None = None  # started when a step first has room for drafts
         self._num_scored_positions = len(prompt.tokens) - 1 if new.score_prompt else 0
         self.logprobs = prompt.logprobs
         self.sampler = prompt.sampler.fork(new.choice)
@@ -86,6 +85,13 @@ class WorkerSequence:
             self.sampler.accept(token)
         constraint = prompt.constraint
         self.matcher = start_matcher(constraint, new.generated) if constraint else None
+        self.drafting = DraftSequence(
+            self.tokens,
+            len(prompt.tokens),
+            prompt.cache_salt,
+            partial(_adjust_and_draw, self.sampler),
+            is_greedy=self.sampler.params.temperature < MIN_TEMPERATURE,
+        )
 
     def scored_positions(self, start: int, end: int) -> range:
         """The positions among these whose logits give a prompt token's logprob."""
@@ -96,11 +102,8 @@ class WorkerSequence:
             return logits.checked()
         return score(logits.numpy(), self.tokens[position + 1], self.logprobs or 0)
 
-    def propose(self, most: int) -> Draft:
-        if not most or self.pending_logits is not None or not self.can_sample(timeout=0):
-            return []
-        self._proposer = self._proposer or self._start_proposer(self.tokens)
-        return self._proposer.propose(most)
+    def can_verify_drafts(self) -> bool:
+        return self.pending_logits is None and self.can_sample(timeout=0)
 
     def can_sample(self, timeout: float) -> bool:
         return self.matcher is None or self.matcher.ready(timeout)
@@ -114,8 +117,7 @@ class WorkerSequence:
         if self.matcher is not None:
             self.matcher.restrict(logits)
         row = logits.numpy()
-        self.sampler.adjust(row)
-        token = self.sampler.draw(row, len(self.tokens))
+        token = _adjust_and_draw(self.sampler, row, len(self.tokens))
         self._append(token)
         return token, None if self.logprobs is None else score(row, token, self.logprobs)
 
@@ -124,5 +126,8 @@ class WorkerSequence:
             self.matcher.accept(token)
         self.sampler.accept(token)
         self.tokens.append(token)
-        if self._proposer is not None:
-            self._proposer.update()
+
+
+def _adjust_and_draw(sampler: Sampler, logits: Row, position: int) -> int:
+    sampler.adjust(logits)
+    return sampler.draw(logits, position)

@@ -14,10 +14,12 @@ from tercet.model.compute.distributed import Rank
 from tercet.model.compute.kv_cache.disk import disk_notes, open_disk_tier
 from tercet.model.compute.kv_cache.operations import KvMemory, LocalKvMemory
 from tercet.model.compute.sampling.constraints import GrammarMatchers
-from tercet.model.compute.spec_decode.ngram import MAX_DRAFT_TOKENS
+from tercet.model.compute.spec_decode.proposer import MAX_DRAFT_TOKENS
+from tercet.model.compute.spec_decode.speculator import Speculator
 from tercet.model.compute.worker.control import Controls
 from tercet.model.compute.worker.parallel.driver import ParallelExecutor
 from tercet.model.compute.worker.pipes import PipeWriter, receive
+from tercet.model.compute.worker.proposers import start_proposers
 from tercet.model.compute.worker.runner import ModelRunner
 from tercet.model.compute.worker.shard import ModelShard, load_shard, refusals
 from tercet.model.errors import StartupError
@@ -77,20 +79,20 @@ def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
     fingerprint = hashlib.sha256(checkpoint.identity() + numerics)
     kv_format = hashlib.sha256(checkpoint.identity(any_copy=True) + numerics)
     disk = open_disk_tier(config, kv.block_bytes, fingerprint.hexdigest())
+    # Recurrent state can't be rolled back past a rejected draft token, and accepted drafts would
+    # shift the positions of a step that has been scheduled already.
+    speculates = config.speculate and not pool.num_states and executor.max_steps_in_flight == 1
     runner = ModelRunner(
         network,
         pool.num_blocks,
         matchers.start,
-        config.stop_tokens,
+        Speculator(start_proposers() if speculates else (), config.stop_tokens),
         disk,
         pool.num_states,
         executor,
         kv,
         pooler=spec.pooler,
     )
-    # Recurrent state can't be rolled back past a rejected draft token, and accepted drafts would
-    # shift the positions of a step that has been scheduled already.
-    speculates = config.speculate and not pool.num_states and executor.max_steps_in_flight == 1
     pool_notes = () if spec.text_encoder else pool.notes
     info = WorkerInfo(
         block_size=network.block_size,
