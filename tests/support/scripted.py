@@ -308,6 +308,8 @@ class ScriptedWorker:
         sequence.has_pending_logits = chunk.sample and not tokens
         drafted = chunk.lookahead if tokens else 0  # Every draft token is accepted.
         self._write(sequence, range(end, end + drafted))
+        if self.info.num_states and drafted:
+            self._move_state(sequence, end, end + drafted)
         logprobs = [self._score(sequence, t) for t in tokens if sequence.new.logprobs is not None]
         return ChunkOutput(
             chunk.sequence, end + drafted, tokens, logprobs, prompt_logprobs, None, drafted

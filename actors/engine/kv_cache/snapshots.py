@@ -1,6 +1,6 @@
 """The prefix cache for models with recurrent state beside their KV: DeepSeek-V4 and the hybrids.
 
-A state can't be rolled back, so a prompt resumes only where a snapshot of it was taken. Chunks end
+A state can't be taken back, so a prompt resumes only where a snapshot of it was taken. Chunks end
 at those positions, and the next step copies the state before it moves on:
 
 - Always at the end of the system text and of the prompt, and where the prompt left a cached one.
@@ -300,6 +300,8 @@ class SnapshotAllocation:
         # A chunk is repeated while a grammar compiles or the disk is read. By then the state has
         # passed its start, or had not reached the starts of the chunks that were scheduled ahead.
         is_repeat = start <= self._last_chunk_start
+        # Accepted draft tokens may have taken the state a little past the interval's end.
+        ends_interval = start // SNAPSHOT_INTERVAL > self._last_chunk_start // SNAPSHOT_INTERVAL
         self._last_chunk_start = start
         while is_repeat and self._in_flight and self._in_flight[-1].position > start:
             pool.release_state(self._in_flight.pop().state)
@@ -307,7 +309,7 @@ class SnapshotAllocation:
         # Past the known tokens, the step before this one may yet fail to sample.
         if start < len(self._tokens):
             stop = min([stop, *(point for point in self._producing if point > start)])
-            if not is_repeat and self._is_snapshot_due(start, stop):
+            if not is_repeat and self._is_snapshot_due(start, stop, ends_interval):
                 state = pool.allocate_state(self._entry.request_id)
                 self._in_flight.append(self._snapshot(start, state))
                 self._operations.append(CopyState(self.state, state))
@@ -324,6 +326,7 @@ class SnapshotAllocation:
 
     def commit(self, computed: int) -> None:
         self._num_computed_tokens = computed
+        self._num_scheduled_tokens = max(self._num_scheduled_tokens, computed)  # by accepted drafts
         self._unpin_source()
         # Steps that were scheduled ahead may have run past the reply's end.
         num_full = min(computed, len(self._tokens)) // self._block_size
@@ -435,11 +438,11 @@ class SnapshotAllocation:
             if not self._cache.pending[parent]:
                 del self._cache.pending[parent]
 
-    def _is_snapshot_due(self, position: int, next_stop: int) -> bool:
+    def _is_snapshot_due(self, position: int, next_stop: int, ends_interval: bool) -> bool:
         pool = self._cache.pool
         if position in self._points.certain:
             return pool.has_spare_state
-        if position % SNAPSHOT_INTERVAL and position not in self._points.optional:
+        if not ends_interval and position not in self._points.optional:
             return False
         latest = self._in_flight[-1] if self._in_flight else self._latest
         start = latest.position if latest else 0

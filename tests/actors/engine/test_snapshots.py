@@ -35,6 +35,19 @@ async def test_the_next_turn_resumes_at_the_end_of_the_reply(text, clock, plans_
     assert again == len(PROSE + "Sure thing")
 
 
+async def test_accepted_drafts_leave_the_snapshots_of_a_long_reply_and_of_its_end(text, clock):
+    worker = ScriptedWorker(text, Endless("x"), num_states=8, lookahead=6)
+    prompt = "y" * (SNAPSHOT_INTERVAL - 10)
+    async with scripted_pipeline(worker) as pipeline:
+        events = await run(pipeline, completion(prompt, max_tokens=50))
+        assert events[-1].speculation.accepted > 40
+        assert (
+            await cached(pipeline, completion(prompt + "x" * 50, max_tokens=1)) == len(prompt) + 49
+        )
+        branch = completion(prompt + "x" * 30 + "z", max_tokens=1)
+        assert SNAPSHOT_INTERVAL < await cached(pipeline, branch) < SNAPSHOT_INTERVAL + 7
+
+
 async def test_a_prompt_resumes_at_the_end_of_the_system_text_or_of_the_last_prompt(text, clock):
     async with scripted_pipeline(ScriptedWorker(text, num_states=8)) as pipeline:
         prompt = await pipeline.engine.render(chat("Why?"), Caller("req_test"))
@@ -135,7 +148,8 @@ async def test_every_state_is_right_under_pressure_hang_ups_and_flushes(text, cl
         num_blocks=rng.choice([14, 24, 400]),
         num_states=rng.choice([1, 2, 3, 20]),
         max_step_tokens=rng.choice([5, 100]),
-        plans_in_flight=rng.choice([1, 2, 3]),
+        plans_in_flight=(in_flight := rng.choice([1, 2, 3])),
+        lookahead=2 if in_flight == 1 else 0,
         step_seconds=0.01,
     )
     worker.stops_early = rng.random() < 0.5
