@@ -4,13 +4,18 @@ A step's time drifts with the context's length and the machine's load, so times 
 between consecutive decode steps of the same sequences. If those differ in their number of draft
 tokens, the ratio of their times says what the extra rows cost. That is little in a dense model,
 whose step is spent reading weights, and more in a mixture, where each row reads its own experts.
+
+The ratios are noisy, and most numbers of rows are never seen. So they feed a Kalman filter, whose
+prior says that one row costs about as much as another.
 """
 
 import math
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from statistics import median_low
+
+import numpy as np
 
 # The next tokens, each with the probability that it and all before it are accepted.
 Draft = list[tuple[int, float]]
@@ -19,10 +24,13 @@ Draft = list[tuple[int, float]]
 # rows of a tier each add the same cost. The last tier has no end.
 _NUM_TIERS = 7
 _PRIOR_ROW_COST = 1 / 7
+_PRIOR_COVARIANCE = 0.2**2 + 0.08**2 * np.eye(_NUM_TIERS)
 _LEAST_ROW_COST = 0.02
 _MOST_ROW_COST = 0.9  # A nearly certain token is always verified, so the measuring never stops.
-_LEARNING_RATE = 0.15
-_MOST_LOG_ERROR = 0.2  # A step that another process has delayed must not count for more.
+_NOISE = 0.15  # in the logarithm of two steps' ratio
+_FORGETTING = 0.002  # with each ratio, since a row's cost changes with the context's length
+# Drafts that seem to pay would otherwise never be compared with none.
+_MOST_STEPS_WITH_DRAFTS = 48
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,13 +43,21 @@ class StepCosts:
     def __init__(self) -> None:
         self.total_seconds = 0.0  # of all steps so far
         self._row_costs = [_PRIOR_ROW_COST] * _NUM_TIERS
+        self._covariance = _PRIOR_COVARIANCE.copy()
+        self._steps_with_drafts = 0  # in a row
         self._one_row_seconds = deque[float](maxlen=5)  # as each of the latest decode steps implies
-        self._last: tuple[Hashable, int, float] | None = None
+        self._last: tuple[Collection[object], int, float] | None = None
 
-    def observe(self, decodes: Hashable | None, rows: int, seconds: float) -> None:
+    @property
+    def needs_step_without_drafts(self) -> bool:
+        return self._steps_with_drafts >= _MOST_STEPS_WITH_DRAFTS
+
+    def observe(self, decodes: Collection[object] | None, rows: int, seconds: float) -> None:
         """`decodes` names the step's sequences, and is None if any of them was in prefill."""
         self.total_seconds += seconds
         last, self._last = self._last, None
+        has_drafts = decodes is not None and rows > len(decodes)
+        self._steps_with_drafts = self._steps_with_drafts + 1 if has_drafts else 0
         if decodes is None or seconds <= 0:
             return
         if last and last[0] == decodes and last[1] != rows:
@@ -79,16 +95,17 @@ class StepCosts:
         return 1 + sum(n * cost for n, cost in zip(_by_tier(rows), self._row_costs, strict=True))
 
     def _learn(self, fewer: int, more: int, ratio: float) -> None:
-        """One step of normalized least mean squares, on the tiers that lie between the two."""
-        cost = self._cost(more)
-        error = math.log(ratio * self._cost(fewer) / cost)
-        error = cost * max(-_MOST_LOG_ERROR, min(error, _MOST_LOG_ERROR))
-        added = [b - a for a, b in zip(_by_tier(fewer), _by_tier(more), strict=True)]
-        # Noise grows with a step's time, so a few rows more in a large step count for little.
-        rate = _LEARNING_RATE / (sum(n * n for n in added) + cost * cost)
-        for tier, count in enumerate(added):
-            learnt = self._row_costs[tier] + rate * error * count
-            self._row_costs[tier] = max(_LEAST_ROW_COST, min(learnt, _MOST_ROW_COST))
+        low, high = self._cost(fewer), self._cost(more)
+        # How the logarithm of the expected ratio changes with each tier's cost.
+        slopes = np.array(_by_tier(more)) / high - np.array(_by_tier(fewer)) / low
+        spread = self._covariance @ slopes
+        variance = slopes @ spread + _NOISE**2
+        limit = 2 * math.sqrt(variance)  # A step that another process delayed counts for no more.
+        error = max(-limit, min(math.log(ratio * low / high), limit))
+        learnt = self._row_costs + spread * (error / variance)
+        self._row_costs = learnt.clip(_LEAST_ROW_COST, _MOST_ROW_COST).tolist()
+        self._covariance -= np.outer(spread, spread) / variance
+        self._covariance += _FORGETTING * (_PRIOR_COVARIANCE - self._covariance)
 
 
 def _tier(row: int) -> int:

@@ -83,7 +83,7 @@ class _Lookup:
 
     def _follow(self) -> None:
         """Take in the new tokens. After steps that had no room for drafts, only the last few."""
-        first = max(self._num_seen, len(self._tokens) - MAX_DRAFT_TOKENS - 1)
+        first = max(self._num_seen, len(self._tokens) - 2 * MAX_DRAFT_TOKENS)
         match = self._match if first == self._num_seen else None
         for position in range(first, len(self._tokens)):
             if match and (expected := self._text.read(match.source, 1)):

@@ -1,7 +1,7 @@
 """The runner's one view of speculation: ask each proposer, and choose the tokens to verify."""
 
 import time
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 
@@ -26,7 +26,9 @@ class Speculator:
 
     def draft(self, requests: Sequence[DraftRequest], rows: int) -> list[list[int]]:
         """The tokens to verify for each request, in a step that has `rows` rows without them."""
-        for proposer in self._proposers if requests else ():
+        if not requests or self._costs.needs_step_without_drafts:
+            return [[] for _ in requests]
+        for proposer in self._proposers:
             drafts = proposer.propose(requests, rows, self._costs)
             for request, draft in zip(requests, drafts, strict=True):
                 # The caches must end where the reply does, so no draft includes a stop token.
@@ -39,7 +41,7 @@ class Speculator:
         ]
 
     @contextmanager
-    def timing(self, decodes: Hashable | None, rows: int) -> Iterator[None]:
+    def timing(self, decodes: Collection[object] | None, rows: int) -> Iterator[None]:
         """Measure the step that runs within. The arguments are those of `StepCosts.observe`."""
         began = self._clock()
         yield

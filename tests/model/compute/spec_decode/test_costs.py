@@ -14,7 +14,7 @@ def measured(seconds_of, noise=0.1, steps=600):
         rows = 1 + rng.choice([0, 0, 1, 2, 3, 5, 7, 15])
         delay = 3 if rng.random() < 0.03 else 1
         drift = 1 + step / steps
-        costs.observe("same", rows, seconds_of(rows) * drift * delay * rng.lognormvariate(0, noise))
+        costs.observe([0], rows, seconds_of(rows) * drift * delay * rng.lognormvariate(0, noise))
     return costs
 
 
@@ -41,8 +41,8 @@ def test_the_chosen_length_is_nearly_the_best_for_the_true_costs(seconds_of):
 def test_steps_of_other_sequences_or_with_a_prefill_are_not_compared():
     costs = StepCosts()
     for step in range(100):
-        costs.observe(step, 1, 1.0)
+        costs.observe([step], 1, 1.0)
         costs.observe(None, 4, 9.0)
-        costs.observe(step, 4, 9.0)
-        costs.observe(-1, 1, 1.0)
+        costs.observe([step], 4, 9.0)
+        costs.observe([-1], 1, 1.0)
     assert costs.select(FADING, rows=1).counts == StepCosts().select(FADING, rows=1).counts

@@ -49,7 +49,7 @@ def test_a_sequence_whose_matches_mislead_stops_drafting():
 
 
 @given(
-    st.lists(st.lists(st.sampled_from([0, 1, 256, 257]), min_size=1, max_size=24), min_size=1),
+    st.lists(st.lists(st.sampled_from([0, 1, 256, 257]), min_size=1, max_size=40), min_size=1),
 )
 def test_a_draft_token_is_always_what_once_followed_the_last_two_tokens(steps):
     proposer, sequence = NgramProposer(), draft_sequence([])
