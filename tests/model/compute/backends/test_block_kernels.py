@@ -70,7 +70,7 @@ def test_the_matmul_matches_the_reference_and_no_batch_changes_its_bits(build, t
     expected = ReferenceBackend(precision).linear([weights], bias)(x)
     assert relative_errors(actual, expected).median() < 1e-5
     assert relative_errors(actual, expected).max() < 2e-3  # An activation may round the other way.
-    assert torch.equal(torch.cat([linear(part) for part in x.split([1, 2, 5, 45])]), actual)
+    assert torch.equal(torch.cat([linear(part) for part in x.split([1, 2, 7, 43])]), actual)
 
 
 @each_build

@@ -1,11 +1,14 @@
 // The matmul of quantized blocks, which are read where they lie: in a mapped GGUF file, say.
 //
-// A type's decoder (block_types.h) turns 256 inputs of a panel's rows into one common layout, in the
-// L1 cache, where all of a task's tokens then use them. So a model takes no more memory than its
-// file, nothing is copied as it loads, and all types share one matmul.
+// A type's decoder (block_types.h) turns a vector's rows into one common layout. So a model takes no
+// more memory than its file, nothing is copied as it loads, and all types share two matmuls:
 //
-// The matrices of one layer may have different types. Every output sums its parts in order, so a
-// token's result has the same bits whatever else is in the batch.
+//   fused   A few tokens, as in decode, multiply each span of codes while it is in registers.
+//   tiled   For more tokens, 256 inputs of a panel's rows are decoded into the L1 cache, where each
+//           tile of tokens then uses them.
+//
+// The matrices of one layer may have different types. In both matmuls an output sums its parts in
+// order, so a token's result has the same bits whatever else is in the batch.
 #pragma once
 
 #include <string_view>
@@ -15,17 +18,20 @@
 #include "linear.h"
 
 constexpr int CHUNK = 256;  // inputs that are decoded at a time
-constexpr int SPAN = 32;    // inputs that share an activation scale; every block has a multiple of this
+constexpr int SPAN_WORDS = SPAN / 4;
+constexpr int INTO_L1 = 3, INTO_L2 = 2;  // as `__builtin_prefetch` has them
+// With more tokens than this, it pays that a tile loads each input once for two vectors of rows.
+constexpr int FUSED_TOKENS = LANES == 16 ? 32 : 8;
 
 // Up to CHUNK inputs of one vector of rows.
 struct DecodedChunk {
   Bits codes[CHUNK / 4];
-  Floats scales[CHUNK / 16], minimums[CHUNK / 16];
+  Affine parts[CHUNK / 16];
 
   // The weights of one input, exactly.
   INLINE Floats weights(int input, int part) const {
     const Bits high = codes[input / 4] << (24 - input % 4 * 8);
-    return fma(scales[part], to_floats(BYTE_OFFSET ? Ints(high >> 24) : Ints(high) >> 24), -minimums[part]);
+    return fma(parts[part].scale, to_floats(BYTE_OFFSET ? Ints(high >> 24) : Ints(high) >> 24), -parts[part].minimum);
   }
 };
 
@@ -79,8 +85,9 @@ INLINE void part_products(Ints (&products)[Rows][Vectors], const Bits* const (&w
         UNROLL for (int v = 0; v < Vectors; v++)
           codes[v] = in_register(Ints(Run ? words[v][i] : fields(words[v][i], 4 * nibble, 4)));
         UNROLL for (int r = 0; r < Rows; r++) {
-          const Ints four = splat_word(values[r] + 4 * i);
-          UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = dot_bytes(sums[r][v], codes[v], four);
+          const int8_t* four = values[r] + 4 * i;
+          if constexpr (Vectors == 1) sums[r][0] = dot_bytes_at(sums[r][0], codes[0], four);
+          else UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = dot_bytes(sums[r][v], codes[v], splat_word(four));
         }
       }
       UNROLL for (int r = 0; r < Rows; r++)
@@ -90,9 +97,9 @@ INLINE void part_products(Ints (&products)[Rows][Vectors], const Bits* const (&w
 
 // Adds to a total one part's products, and what its minimum takes away. `half` says which part of its span it is.
 template <int Part>
-INLINE Floats add_part(Floats total, Ints products, Floats scale, Floats minimum, const SpanInput& input, int half) {
-  total = fma(minimum, splat(Part == SPAN ? input.sum : input.half_sums[half]), total);
-  return fma(to_floats(products), scale * input.scale, total);
+INLINE Floats add_part(Floats total, Ints products, const Affine& part, const SpanInput& input, int half) {
+  total = fma(part.minimum, splat(Part == SPAN ? input.sum : input.half_sums[half]), total);
+  return fma(to_floats(products), part.scale * input.scale, total);
 }
 
 using PanelTotals = Floats[2];
@@ -119,8 +126,7 @@ __attribute__((noinline)) void add_chunk_tile(const DecodedPanel& panel, int spa
       part_products<Part, Run>(products, words, values);
       UNROLL for (int r = 0; r < Rows; r++)
         UNROLL for (int v = 0; v < 2; v++)
-          totals[r][v] = add_part<Part>(totals[r][v], products[r][v], panel[v].scales[part], panel[v].minimums[part],
-                                        group[r].spans[s % 2], half);
+          totals[r][v] = add_part<Part>(totals[r][v], products[r][v], panel[v].parts[part], group[r].spans[s % 2], half);
     }
   }
   UNROLL for (int r = 0; r < Rows; r++)
@@ -138,26 +144,8 @@ struct ChunkInputs {
   }
 };
 
-// What the matmul needs of a type of block, which is known only at run time.
-struct BlockCodec {
-  std::string_view name;
-  int inputs, bytes, part;
-  void (*decode)(const Blocks& first, int count, DecodedChunk& chunk);
-  void (*add_by_int8)(const DecodedPanel& panel, const ChunkInputs& chunk, PanelTotals* totals);
-  Floats (*add_one_token)(const Blocks& first, int count, const BlocksByInt8::Input* inputs, Floats total);
-};
-
-template <class Type>
-void decode_blocks(const Blocks& first, int count, DecodedChunk& chunk) {
-  Blocks blocks = first;
-  for (int i = 0; i < count; i++, blocks.advance(Type::BYTES)) {
-    const int part = i * (Type::INPUTS / Type::PART);
-    Type::decode(blocks, {chunk.codes + i * (Type::INPUTS / 4), chunk.scales + part, chunk.minimums + part});
-  }
-}
-
 template <int Part, int Run>
-void add_by_int8(const DecodedPanel& panel, const ChunkInputs& chunk, PanelTotals* totals) {
+void add_tiled(const DecodedPanel& panel, const ChunkInputs& chunk, PanelTotals* totals) {
   using Input = BlocksByInt8::Input;
   constexpr int ROWS = BlocksByInt8::ROWS;
   const Input* inputs = chunk.at<Input>(0);
@@ -170,30 +158,6 @@ void add_by_int8(const DecodedPanel& panel, const ChunkInputs& chunk, PanelTotal
     });
     inputs = next_tile;
   }
-}
-
-// `decode_blocks` and `add_by_int8` in one, with the same bits. A single token uses each code once, so the
-// codes stay in registers.
-template <class Type, int Run>
-__attribute__((flatten)) Floats add_one_token(const Blocks& first, int count, const BlocksByInt8::Input* inputs,
-                                              Floats total) {
-  constexpr int PART = Type::PART, PARTS = Type::INPUTS / PART;
-  Blocks blocks = first;
-  for (int i = 0; i < count; i++, blocks.advance(Type::BYTES)) {
-    Bits codes[Type::INPUTS / 4];
-    Floats scales[PARTS], minimums[PARTS];
-    Type::decode(blocks, {codes, scales, minimums});
-    UNROLL for (int part = 0; part < PARTS; part++) {
-      const unsigned start = i * Type::INPUTS + part * PART;
-      const SpanInput& input = inputs[start / GROUP * BlocksByInt8::ROWS].spans[start % GROUP / SPAN];
-      const Bits* const words[1] = {codes + part * (PART / 4)};
-      const int8_t* const values[1] = {input.values + start % SPAN};
-      Ints products[1][1] = {};
-      part_products<PART, Run>(products, words, values);
-      total = add_part<PART>(total, products[0][0], scales[part], minimums[part], input, start % SPAN / PART);
-    }
-  }
-  return total;
 }
 
 // For float32 activations, which only exact comparisons and `--quantize none` ask for.
@@ -212,6 +176,125 @@ inline void add_by_floats(const DecodedPanel& panel, int part, const ChunkInputs
   }
 }
 
+// Takes a decoder's spans, and stores them in a chunk.
+struct SpanStore {
+  Bits* codes;
+  Affine* parts;
+
+  template <class Word, class... Parts>
+  INLINE void operator()(const Word& word, const Parts&... span_parts) {
+    UNROLL for (int i = 0; i < SPAN_WORDS; i++) *codes++ = word(i);
+    ((*parts++ = span_parts), ...);
+  }
+};
+
+// Takes a decoder's spans, and adds each one's products to the totals of a few tokens.
+template <int Part, int Run>
+struct SpanMatmul {
+  using Input = BlocksByInt8::Input;
+
+  const Input* const* tokens;  // each one's first group
+  int count;
+  Floats* totals;
+  size_t first_group;  // of the chunk
+  unsigned span = 0;
+
+  template <class Word, class... Parts>
+  INLINE void operator()(const Word& word, const Parts&... span_parts) {
+    const Affine parts[SPAN / Part] = {span_parts...};
+    Bits codes[SPAN_WORDS];
+    UNROLL for (int i = 0; i < SPAN_WORDS; i++) codes[i] = word(i);
+    int t = 0;
+    do {
+      const SpanInput& input = tokens[t][(first_group + span / 2) * BlocksByInt8::ROWS].spans[span % 2];
+      Floats total = totals[t];
+      UNROLL for (int half = 0; half < SPAN / Part; half++) {
+        const Bits* const words[1] = {codes + half * Part / 4};
+        const int8_t* const values[1] = {input.values + half * Part};
+        Ints products[1][1] = {};
+        part_products<Part, Run>(products, words, values);
+        total = add_part<Part>(total, products[0][0], parts[half], input, half);
+      }
+      totals[t] = total;
+    } while (++t < count);
+    span++;
+  }
+};
+
+// One vector of a matrix's rows, and the rows to prefetch while it is decoded.
+//
+// Rows are prefetched in the order in which they are stored, as a stream for each four of them.
+// Memory delivers that faster than a little of every row at a time, which is how they are decoded.
+struct VectorRows {
+  static constexpr int STREAM_ROWS = 4, STREAM_COUNT = LANES / STREAM_ROWS;
+
+  const BlockMatrix& matrix;
+  const uint8_t *const *own, *const *next;
+  int row_bytes;
+
+  // For rows that no earlier vector has prefetched.
+  void prefetch_own() const {
+    for (int row = 0; row < STREAM_ROWS; row++)
+      for (int byte = 0; byte < row_bytes; byte += CACHE_LINE)
+        UNROLL for (int s = 0; s < STREAM_COUNT; s++) __builtin_prefetch(own[STREAM_ROWS * s + row] + byte);
+  }
+
+  // Prefetches some bytes of each row. A `start` past their end goes on into the next rows.
+  INLINE void prefetch_columns(int start, int bytes) const {
+    const uint8_t* const* rows = own;
+    if (start >= row_bytes) rows = next, start -= row_bytes;
+    UNROLL for (int row = 0; row < LANES; row++)
+      for (int byte = 0; byte < bytes; byte += CACHE_LINE) __builtin_prefetch(rows[row] + start + byte, 0, INTO_L2);
+  }
+
+  // Decodes `count` inputs of one chunk, and prefetches as many bytes of the next rows as it reads. Each span
+  // prefetches its share, because AMD's Zen 5 drops the prefetches of a burst.
+  template <class Type, int Locality, class Emit>
+  INLINE void decode(int first_input, int count, Emit emit) const {
+    Blocks blocks{own, first_input / Type::INPUTS * Type::BYTES, matrix};
+    const int position = STREAM_ROWS * blocks.start;
+    const uint8_t* streams[STREAM_COUNT];
+    UNROLL for (int s = 0; s < STREAM_COUNT; s++)
+      streams[s] = next[STREAM_ROWS * s + position / row_bytes] + position % row_bytes;
+    int spans = 0, fetched = 0;
+    auto prefetch_and_emit = [&](const auto&... span) __attribute__((always_inline)) {
+      const int due = ++spans * STREAM_ROWS * Type::BYTES / (Type::INPUTS / SPAN);
+      UNROLL for (; fetched < due; fetched += CACHE_LINE)
+        UNROLL for (const uint8_t* stream : streams) __builtin_prefetch(stream + fetched, 0, Locality);
+      emit(span...);
+    };
+    const int block_count = Type::INPUTS == CHUNK ? 1 : count / Type::INPUTS;
+    for (int i = 0; i < block_count; i++, blocks.start += Type::BYTES) Type::decode(blocks, prefetch_and_emit);
+  }
+};
+
+template <class Type>
+__attribute__((flatten)) void decode_chunk(const VectorRows& rows, int first_input, int count, DecodedChunk& chunk) {
+  // Nothing is multiplied between these spans, so some of their prefetches are dropped. The chunk after next
+  // is therefore asked for a second time.
+  constexpr int BYTES = CHUNK / Type::INPUTS * Type::BYTES;
+  rows.prefetch_columns((first_input / CHUNK + 2) * BYTES, BYTES);
+  rows.decode<Type, INTO_L2>(first_input, count, SpanStore{chunk.codes, chunk.parts});
+}
+
+template <class Type, int Run>
+__attribute__((flatten)) void add_fused(const VectorRows& rows, int width, const BlocksByInt8::Input* const* tokens,
+                                        int count, Floats* totals) {
+  for (int first = 0; first < width; first += CHUNK)
+    rows.decode<Type, INTO_L1>(first, std::min(CHUNK, width - first),
+                               SpanMatmul<Type::PART, Run>{tokens, count, totals, size_t(first / GROUP)});
+}
+
+// What the matmuls need of a type of block, which is known only at run time.
+struct BlockCodec {
+  std::string_view name;
+  int inputs, bytes, part;
+  void (*decode_chunk)(const VectorRows& rows, int first_input, int count, DecodedChunk& chunk);
+  void (*add_tiled)(const DecodedPanel& panel, const ChunkInputs& chunk, PanelTotals* totals);
+  void (*add_fused)(const VectorRows& rows, int width, const BlocksByInt8::Input* const* tokens, int count,
+                    Floats* totals);
+};
+
 template <class Type>
 constexpr BlockCodec codec_of(std::string_view name) {
   // A 16-bit sum gains two products from each word, of a code and an activation of at most 127.
@@ -219,7 +302,7 @@ constexpr BlockCodec codec_of(std::string_view name) {
   constexpr int RUN = BYTE_SUMS_ARE_WIDE ? WORDS : std::min(WORDS, FITTING);
   static_assert(RUN == 0 || WORDS % RUN == 0);
   return {name, Type::INPUTS, Type::BYTES, Type::PART,
-          decode_blocks<Type>, add_by_int8<Type::PART, RUN>, add_one_token<Type, RUN>};
+          decode_chunk<Type>, add_tiled<Type::PART, RUN>, add_fused<Type, RUN>};
 }
 
 #define CODEC(type) codec_of<type>(#type)
@@ -231,65 +314,46 @@ inline constexpr BlockCodec BLOCK_CODECS[] = {
     CODEC(INT8_64),
 };
 
-// The addresses of PANEL rows from `first` on. A row that the matrix lacks repeats the nearest that it has.
+// The addresses of a panel's rows, from row `first` on, and of the next panel's. A row that the matrix lacks
+// repeats the nearest that it has.
 struct PanelRows {
-  const uint8_t* at[PANEL];
+  const BlockMatrix& matrix;
+  const int row_bytes;
+  const uint8_t* at[2 * PANEL];
 
-  PanelRows(const BlockMatrix& matrix, int first) {
-    for (int i = 0; i < PANEL; i++) {
+  PanelRows(const BlockMatrix& matrix, int width, int first)
+      : matrix(matrix), row_bytes(width / matrix.codec->inputs * matrix.codec->bytes) {
+    for (int i = 0; i < 2 * PANEL; i++) {
       const int row = std::clamp(first + i, 0, matrix.rows - 1);
       at[i] = matrix.data + matrix.stride * (matrix.row_order ? matrix.row_order[row] : row);
     }
   }
 
-  void prefetch(int row_bytes) const {
-    for (int row = 0; row < PANEL / STREAMS; row++)
-      for (int byte = 0; byte < row_bytes; byte += CACHE_LINE)
-        UNROLL for (int s = 0; s < STREAMS; s++) __builtin_prefetch(at[s * PANEL / STREAMS + row] + byte, 0, 2);
-  }
+  // One of the panel's two vectors, which prefetches the rows `ahead` rows further on.
+  VectorRows vector(int v, int ahead) const { return {matrix, at + v * LANES, at + v * LANES + ahead, row_bytes}; }
 };
 
-// The blocks `start` bytes into a vector's rows. Each stream that they prefetch is four of the `next` rows, in turn.
-INLINE Blocks blocks_at(const BlockMatrix& matrix, const uint8_t* const* rows, const uint8_t* const* next, int start,
-                        int row_bytes) {
-  Blocks blocks{rows, start, matrix, {}};
-  const int row = 4 * start / row_bytes, offset = 4 * start % row_bytes;
-  UNROLL for (int s = 0; s < QUAD_LINES; s++) blocks.upcoming[s] = next[4 * s + row] + offset;
-  return blocks;
+inline void fused_panel(const PanelRows& rows, const PackedInputs& inputs, Task task, PanelTotals* totals) {
+  const BlocksByInt8::Input* tokens[FUSED_TOKENS];
+  for (int t = 0; t < task.tokens; t++)
+    tokens[t] = reinterpret_cast<const BlocksByInt8::Input*>(inputs.at(task.first_token + t));
+  for (int v = 0; v < 2; v++) {
+    Floats sums[FUSED_TOKENS];
+    std::fill_n(sums, task.tokens, Floats{});
+    rows.matrix.codec->add_fused(rows.vector(v, LANES), inputs.width, tokens, task.tokens, sums);
+    for (int t = 0; t < task.tokens; t++) totals[t][v] = sums[t];
+  }
 }
 
-// Prefetches one chunk of a vector's rows. A `start` past their end goes on into the `next` rows.
-//
-// The decoders have asked for these lines already, a panel ago. But AMD's Zen 5 drops a prefetch while memory
-// is busy, and each line that it has dropped would stall the decoder for the whole of memory's latency.
-INLINE void prefetch_chunk(const uint8_t* const* rows, const uint8_t* const* next, int start, int bytes, int row_bytes) {
-  if (start >= row_bytes) rows = next, start -= row_bytes;
-  UNROLL for (int row = 0; row < LANES; row++)
-    for (int byte = 0; byte < bytes; byte += CACHE_LINE) __builtin_prefetch(rows[row] + start + byte, 0, 2);
-}
-
-// totals = the task's tokens times one matrix's PANEL rows from `first` on.
 template <bool ByInt8>
-void block_panel(const BlockMatrix& matrix, int first, const PackedInputs& inputs, Task task, PanelTotals* totals) {
-  const BlockCodec& codec = *matrix.codec;
-  const int row_bytes = inputs.width / codec.inputs * codec.bytes, chunk_bytes = CHUNK / codec.inputs * codec.bytes;
-  const PanelRows rows(matrix, first), next(matrix, first + PANEL);
-  if (first <= 0) rows.prefetch(row_bytes);  // No earlier panel has, and an expert has few panels.
-  const bool is_fused = ByInt8 && task.tokens == 1;
+void tiled_panel(const PanelRows& rows, const PackedInputs& inputs, Task task, PanelTotals* totals) {
+  const BlockCodec& codec = *rows.matrix.codec;
   DecodedPanel panel;
   std::memset(totals, 0, task.tokens * sizeof *totals);
-  for (int input = 0, start = 0; input < inputs.width; input += CHUNK, start += chunk_bytes) {
+  for (int input = 0; input < inputs.width; input += CHUNK) {
     const ChunkInputs chunk{inputs, task.first_token, task.tokens, input, std::min(CHUNK, inputs.width - input)};
-    const int count = chunk.count / codec.inputs;
-    for (int v = 0; v < 2; v++) {
-      const uint8_t *const *own = rows.at + v * LANES, *const *following = next.at + v * LANES;
-      prefetch_chunk(own, following, start + 2 * chunk_bytes, chunk_bytes, row_bytes);
-      const Blocks blocks = blocks_at(matrix, own, following, start, row_bytes);
-      if (is_fused) totals[0][v] = codec.add_one_token(blocks, count, chunk.at<BlocksByInt8::Input>(0), totals[0][v]);
-      else codec.decode(blocks, count, panel[v]);
-    }
-    if (is_fused) continue;
-    if constexpr (ByInt8) codec.add_by_int8(panel, chunk, totals);
+    for (int v = 0; v < 2; v++) codec.decode_chunk(rows.vector(v, PANEL), input, chunk.count, panel[v]);
+    if constexpr (ByInt8) codec.add_tiled(panel, chunk, totals);
     else add_by_floats(panel, codec.part, chunk, totals);
   }
 }
@@ -304,9 +368,12 @@ void block_matmul(const Linear& linear, const PackedInputs& inputs, Task task, G
     for (int column = 0; column < task.outputs; column += PANEL) {
       const int first = task.first_output + column - start;
       if (first <= -PANEL || first >= matrix->rows) continue;
-      block_panel<ByInt8>(*matrix, first, inputs, task, totals);
+      const PanelRows rows(*matrix, inputs.width, first);
+      if (first <= 0) rows.vector(0, 0).prefetch_own();  // This matters because an expert has few panels.
+      if (ByInt8 && task.tokens <= FUSED_TOKENS) fused_panel(rows, inputs, task, totals);
+      else tiled_panel<ByInt8>(rows, inputs, task, totals);
       for (int v = 0; v < 2; v++) {  // A panel may span the end of one matrix and the start of the next.
-        const Ints rows = lane_numbers() + first + v * LANES, is_own = (rows >= 0) & (rows < matrix->rows);
+        const Ints row = lane_numbers() + first + v * LANES, is_own = (row >= 0) & (row < matrix->rows);
         for (int t = 0; t < task.tokens; t++) {
           Floats& result = out[t].at[column / LANES + v];
           result = is_own ? totals[t][v] : result;
@@ -319,14 +386,12 @@ inline void read_block_row(const Linear& linear, int output, float* row) {
   const auto* matrix = static_cast<const BlockMatrix*>(linear.weights);
   while (output >= matrix->rows) output -= matrix++->rows;
   const BlockCodec& codec = *matrix->codec;
-  const int row_bytes = linear.inputs / codec.inputs * codec.bytes;
-  const uint8_t* rows[LANES];
-  std::fill_n(rows, LANES, PanelRows(*matrix, output).at[0]);
+  PanelRows rows(*matrix, linear.inputs, output);
+  std::fill_n(rows.at + 1, LANES - 1, rows.at[0]);  // The other lanes' rows would only be read for nothing.
   DecodedChunk chunk;
   for (int first = 0; first < linear.inputs; first += CHUNK) {
     const int count = std::min(CHUNK, linear.inputs - first);
-    codec.decode(blocks_at(*matrix, rows, rows, first / codec.inputs * codec.bytes, row_bytes), count / codec.inputs,
-                 chunk);
+    codec.decode_chunk(rows.vector(0, 0), first, count, chunk);
     for (int i = 0; i < count; i++) row[first + i] = chunk.weights(i, i / codec.part)[0];
   }
 }

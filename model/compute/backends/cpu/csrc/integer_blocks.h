@@ -19,17 +19,14 @@ struct IntegerBlock
     else return Floats(tail[2] >> 24 | tail[3] << 8);
   }
 
-  static INLINE void decode(const Blocks& block, Decoded out) {
+  DECODER {
     const Quad tail = block.at(IntegerBlock::BYTES - 16);
-    const Floats scale = scale_in(tail), minimum = scale * to_floats(tail.byte(15) - LOWERED_BY);
-    UNROLL for (int p = 0; p < Inputs / 32; p++) out.set(p, scale, minimum);
-    UNROLL for (int q = 0; q < Inputs * CodeBits / 128; q++) {
-      const Quad codes = block.at(16 * q);
-      if constexpr (CodeBits == 4) {
-        decode_nibbles(codes, out.codes + 8 * q);
-      } else {
-        UNROLL for (int i = 0; i < 4; i++) out.codes[4 * q + i] = codes[i] ^ LOWERED_BY * EACH_BYTE;
-      }
+    const Floats scale = scale_in(tail);
+    const Affine part{scale, scale * to_floats(tail.byte(15) - LOWERED_BY)};
+    for (int s = 0; s < Inputs / SPAN; s++) {
+      const Words<CodeBits> codes = block.at<CodeBits>(4 * CodeBits * s);
+      if constexpr (CodeBits == 4) emit([&](int i) { return nibbles(codes, i); }, part);
+      else emit([&](int i) { return codes[i] ^ LOWERED_BY * EACH_BYTE; }, part);
     }
   }
 };

@@ -25,15 +25,24 @@ INLINE Ints dot_bytes(Ints sum, Ints offset_bytes, Ints signed_bytes) {
 }
 INLINE Ints widen(Ints sum) { return sum; }
 
-INLINE void load_transposed(const uint8_t* const* rows, int64_t offset, Bits (&words)[4]) {
-  uint32x4_t loaded[4];
-  UNROLL for (int i = 0; i < 4; i++) loaded[i] = vreinterpretq_u32_u8(vld1q_u8(rows[i] + offset));
-  const uint32x4_t low[2] = {vzip1q_u32(loaded[0], loaded[2]), vzip1q_u32(loaded[1], loaded[3])};
-  const uint32x4_t high[2] = {vzip2q_u32(loaded[0], loaded[2]), vzip2q_u32(loaded[1], loaded[3])};
-  words[0] = Bits(vzip1q_u32(low[0], low[1]));
-  words[1] = Bits(vzip2q_u32(low[0], low[1]));
-  words[2] = Bits(vzip1q_u32(high[0], high[1]));
-  words[3] = Bits(vzip2q_u32(high[0], high[1]));
+INLINE Ints dot_bytes_at(Ints sum, Ints offset_bytes, const int8_t* signed_bytes) {
+  int32_t word;
+  std::memcpy(&word, signed_bytes, sizeof word);
+  return dot_bytes(sum, offset_bytes, word - Ints{});
+}
+
+template <int Count>
+INLINE void load_transposed(const uint8_t* const* rows, int64_t offset, Bits* words) {
+  UNROLL for (int first = 0; first < Count; first += 4, offset += 16) {
+    uint32x4_t loaded[4];
+    UNROLL for (int i = 0; i < 4; i++) loaded[i] = vreinterpretq_u32_u8(vld1q_u8(rows[i] + offset));
+    const uint32x4_t low[2] = {vzip1q_u32(loaded[0], loaded[2]), vzip1q_u32(loaded[1], loaded[3])};
+    const uint32x4_t high[2] = {vzip2q_u32(loaded[0], loaded[2]), vzip2q_u32(loaded[1], loaded[3])};
+    words[first] = Bits(vzip1q_u32(low[0], low[1]));
+    words[first + 1] = Bits(vzip2q_u32(low[0], low[1]));
+    words[first + 2] = Bits(vzip1q_u32(high[0], high[1]));
+    words[first + 3] = Bits(vzip2q_u32(high[0], high[1]));
+  }
 }
 
 INLINE Ints load_bytes_as_shorts(const int8_t* bytes) { return Ints(vmovl_s8(vld1_s8(bytes))); }

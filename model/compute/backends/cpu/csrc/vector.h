@@ -7,8 +7,9 @@
 //   dot_shorts   each lane gains the product of its int16 pair and a pair that all lanes share
 //   dot_bytes    each lane gains the products of four bytes that have BYTE_OFFSET added, and four
 //                signed ones. Unless BYTE_SUMS_ARE_WIDE, a lane is two 16-bit sums, which wrap around
+//   dot_bytes_at the same, where all lanes share four signed bytes in memory
 //   widen        adds a lane's two 16-bit sums into one of 32 bits
-//   load_transposed  gives each lane 16 bytes of its own row, as four vectors of one word each
+//   load_transposed  gives each lane consecutive words of its own row, as a vector for each word
 //   load_bytes_as_shorts  sign-extends two bytes for each lane to an int16 pair
 //   gather       each lane picks a word of a table in memory
 //   relax        a moment's pause in a spinning loop

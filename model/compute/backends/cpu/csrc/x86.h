@@ -45,26 +45,66 @@ INLINE Ints dot_bytes(Ints sum, Ints offset_bytes, Ints signed_bytes) {
 INLINE Ints widen(Ints sum) { return Ints(INTRINSIC(madd_epi16)(Register(sum), INTRINSIC(set1_epi16)(1))); }
 #endif
 
-// Each 128 bits are transposed by themselves, so those that hold row i are followed by those of row i + 4.
-INLINE void load_transposed(const uint8_t* const* rows, int64_t offset, Bits (&words)[4]) {
-  Register loaded[4];
-  UNROLL for (int i = 0; i < 4; i++) {
-    const auto of_row = [&](int row) { return _mm_loadu_si128(reinterpret_cast<const __m128i*>(rows[row] + offset)); };
-#if TERCET_BITS == 512
-    loaded[i] = INTRINSIC(inserti32x4)(INTRINSIC(castsi128_si512)(of_row(i)), of_row(i + 4), 1);
-    loaded[i] = INTRINSIC(inserti32x4)(INTRINSIC(inserti32x4)(loaded[i], of_row(i + 8), 2), of_row(i + 12), 3);
+INLINE Ints dot_bytes_at(Ints sum, Ints offset_bytes, const int8_t* signed_bytes) {
+#if defined(TERCET_VNNI) && TERCET_BITS == 512 && !defined(TERCET_EMULATE)
+  // The instruction can broadcast its operand from memory, but GCC spends another instruction on that.
+  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(offset_bytes), "m"(*(const int8_t(*)[4])signed_bytes));
+  return sum;
 #else
-    loaded[i] = _mm256_set_m128i(of_row(i + 4), of_row(i));
+  int32_t word;
+  std::memcpy(&word, signed_bytes, sizeof word);
+  return dot_bytes(sum, offset_bytes, word - Ints{});
 #endif
+}
+
+// Transposes the 4 by 4 words that four registers have in each of their 128 bits.
+INLINE void transpose_in_lanes(Register* square) {
+  const Register low[2] = {INTRINSIC(unpacklo_epi32)(square[0], square[1]),
+                           INTRINSIC(unpacklo_epi32)(square[2], square[3])};
+  const Register high[2] = {INTRINSIC(unpackhi_epi32)(square[0], square[1]),
+                            INTRINSIC(unpackhi_epi32)(square[2], square[3])};
+  square[0] = INTRINSIC(unpacklo_epi64)(low[0], low[1]);
+  square[1] = INTRINSIC(unpackhi_epi64)(low[0], low[1]);
+  square[2] = INTRINSIC(unpacklo_epi64)(high[0], high[1]);
+  square[3] = INTRINSIC(unpackhi_epi64)(high[0], high[1]);
+}
+
+template <int Count>
+INLINE void load_transposed(const uint8_t* const* rows, int64_t offset, Bits* words) {
+#if TERCET_BITS == 512
+  if constexpr (Count % 8 == 0) {  // Loading 32 bytes of a row at once takes half as many loads.
+    UNROLL for (int first = 0; first < Count; first += 8, offset += 32) {
+      const auto of_row = [&](int row) {
+        return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows[row] + offset));
+      };
+      Register loaded[8];
+      UNROLL for (int i = 0; i < 8; i++) {
+        const int row = i / 4 * 8 + i % 4;
+        loaded[i] = INTRINSIC(inserti64x4)(INTRINSIC(castsi256_si512)(of_row(row)), of_row(row + 4), 1);
+      }
+      transpose_in_lanes(loaded), transpose_in_lanes(loaded + 4);
+      UNROLL for (int i = 0; i < 4; i++) {
+        words[first + i] = Bits(INTRINSIC(shuffle_i32x4)(loaded[i], loaded[4 + i], 0b10'00'10'00));
+        words[first + 4 + i] = Bits(INTRINSIC(shuffle_i32x4)(loaded[i], loaded[4 + i], 0b11'01'11'01));
+      }
+    }
+    return;
   }
-  const Register low[2] = {INTRINSIC(unpacklo_epi32)(loaded[0], loaded[1]),
-                           INTRINSIC(unpacklo_epi32)(loaded[2], loaded[3])};
-  const Register high[2] = {INTRINSIC(unpackhi_epi32)(loaded[0], loaded[1]),
-                            INTRINSIC(unpackhi_epi32)(loaded[2], loaded[3])};
-  words[0] = Bits(INTRINSIC(unpacklo_epi64)(low[0], low[1]));
-  words[1] = Bits(INTRINSIC(unpackhi_epi64)(low[0], low[1]));
-  words[2] = Bits(INTRINSIC(unpacklo_epi64)(high[0], high[1]));
-  words[3] = Bits(INTRINSIC(unpackhi_epi64)(high[0], high[1]));
+#endif
+  UNROLL for (int first = 0; first < Count; first += 4, offset += 16) {
+    const auto of_row = [&](int row) { return _mm_loadu_si128(reinterpret_cast<const __m128i*>(rows[row] + offset)); };
+    Register loaded[4];
+    UNROLL for (int i = 0; i < 4; i++) {  // The 128 bits that hold row i are followed by those of row i + 4.
+#if TERCET_BITS == 512
+      loaded[i] = INTRINSIC(inserti32x4)(INTRINSIC(castsi128_si512)(of_row(i)), of_row(i + 4), 1);
+      loaded[i] = INTRINSIC(inserti32x4)(INTRINSIC(inserti32x4)(loaded[i], of_row(i + 8), 2), of_row(i + 12), 3);
+#else
+      loaded[i] = _mm256_set_m128i(of_row(i + 4), of_row(i));
+#endif
+    }
+    transpose_in_lanes(loaded);
+    UNROLL for (int i = 0; i < 4; i++) words[first + i] = Bits(loaded[i]);
+  }
 }
 
 INLINE Ints load_bytes_as_shorts(const int8_t* bytes) {
