@@ -49,6 +49,9 @@ class WorkerConfig(Record, frozen=True, tag=True):
     kv_dtype: KvDtype = "auto"
     marker_tokens: tuple[int, ...] = ()  # the special tokens that a grammar may let the model write
     lora: str = ""  # the path of an adapter, if there is one
+    images: bool = True  # Otherwise the vision encoder is left out.
+    image_size: int | None = None  # the operator's limit on an image's longer side
+    mmproj: str = ""  # the path of a GGUF model's vision encoder, if there is one
 
 
 class Note(Record, frozen=True):
@@ -121,16 +124,29 @@ class Constraint(Record, frozen=True):
 
 
 class Tile(Record, frozen=True):
-    """A square of an image, whose embeddings take the place of a run of the prompt's tokens."""
+    """A rectangle of an image, whose embeddings take the place of a run of the prompt's tokens."""
 
     start: int
     tokens: int
     key: bytes  # names the pixels, and whose they are
     pixels: bytes  # RGB, row by row
+    columns: int = 0  # tokens across it, for a model whose tiles differ in shape and have M-RoPE
 
     @property
     def end(self) -> int:
         return self.start + self.tokens
+
+
+class ImageGrid(Record, frozen=True):
+    """The place and shape of a tile's tokens. With M-RoPE, all later positions depend on them."""
+
+    start: int
+    rows: int
+    columns: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
 
 
 class PoolingParams(Record, frozen=True):
@@ -157,6 +173,7 @@ class NewSequence(Record, frozen=True):
     cache_salt: str = (
         ""  # Its draft tokens may come from other sequences only if they have this too.
     )
+    image_grids: list[ImageGrid] = []  # of all its tiles that have M-RoPE, cached or not
 
 
 class ForkedSequence(Record, frozen=True):

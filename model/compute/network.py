@@ -22,6 +22,8 @@ class ForwardBatch:
     # For a graph: each sequence has one token, and the host may read nothing but shapes.
     is_fixed: bool = False
     token_types: Tensor | None = None  # [tokens]: 1 in the second text of a pair, and else 0
+    # What RoPE takes in place of `positions`: [3, tokens] for M-RoPE's axes, or [tokens] for all.
+    rope_positions: Tensor | None = None
 
 
 def never() -> bool:

@@ -24,6 +24,7 @@ from tercet.model.protocol import (
     CacheOperation,
     ChunkOutput,
     ForkedSequence,
+    ImageGrid,
     NewSequence,
     PoolingParams,
     ScheduledChunk,
@@ -193,6 +194,11 @@ class Sequence:
             # Drafts are counted in replies, so what they come from is as private as the prefix
             # cache, and is forgotten with it.
             cache_salt=f"{num_flushes} {self.job.caller.cache_owner}",
+            image_grids=[
+                ImageGrid(tile.start, tile.tokens // tile.columns, tile.columns)
+                for tile in self.prompt.tiles
+                if tile.columns
+            ],
         )
 
     def _pooling_params(self) -> PoolingParams:

@@ -136,7 +136,15 @@ def pack_batch(chunks: list[ActiveChunk], with_states: bool) -> ForwardBatch:
         states=_tensor(array("i", [c.sequence.state for c in chunks])) if with_states else None,
         embedded=tuple(embedded),
         token_types=_token_types(len(tokens), second_texts) if second_texts else None,
+        rope_positions=_mrope_positions(chunks),
     )
+
+
+def _mrope_positions(chunks: list[ActiveChunk]) -> Tensor | None:
+    if not any(chunk.sequence.mrope.images for chunk in chunks):
+        return None
+    parts = [c.sequence.mrope.between(c.start, c.start + c.num_rows) for c in chunks]
+    return torch.from_numpy(np.concatenate(parts, axis=1))
 
 
 def _token_types(num_tokens: int, second_texts: list[slice]) -> Tensor:

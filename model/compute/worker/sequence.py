@@ -15,6 +15,7 @@ from tercet.model.compute.kv_cache.loads import DiskLoads
 from tercet.model.compute.sampling.sampler import MIN_TEMPERATURE, Row, SampledRow, Sampler, score
 from tercet.model.compute.spec_decode.proposer import DraftSequence
 from tercet.model.compute.worker.encoder_cache import MultimodalInputs
+from tercet.model.compute.worker.mrope import MropePositions
 from tercet.model.compute.worker.pooling import Pooler
 from tercet.model.protocol import Constraint, ForkedSequence, NewSequence, TokenLogprobs
 
@@ -45,6 +46,7 @@ class SharedPrompt:
         self.constraint = new.constraint
         self.logprobs = new.logprobs
         self.cache_salt = new.cache_salt
+        self.mrope = MropePositions(new.image_grids)
 
 
 def as_fork(new: NewSequence) -> ForkedSequence:
@@ -74,6 +76,7 @@ class WorkerSequence:
         self.tokens = prompt.tokens + _packed(new.generated, prompt.vocab_size)
         self.block_table = array("i")
         self.multimodal_inputs = MultimodalInputs(new.tiles)
+        self.mrope = prompt.mrope
         self.state = new.state
         self.pending_logits: Tensor | None = None  # logits that wait for the grammar to compile
         self.loads: DiskLoads | None = None  # until it has resumed after them

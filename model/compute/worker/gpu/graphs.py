@@ -11,6 +11,7 @@ there are graphs, and pad each step to the same size.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -60,8 +61,8 @@ class DecodeGraphs:
         self._graphs: dict[int, Callable[[], Tensor]] = {}
         rows, device = max(CAPTURE_SIZES), gpu.device
         width = max_logical_blocks(network, num_blocks) * len(network.kv_groups)
-        # The three rows are the tokens, the positions and the state slots.
-        self._vectors = torch.zeros(3, rows, dtype=torch.int32, device=device)
+        # The rows are the tokens, the positions, the state slots and the positions for RoPE.
+        self._vectors = torch.zeros(4, rows, dtype=torch.int32, device=device)
         self._block_tables = torch.zeros(rows, width, dtype=torch.int32, device=device)
         self._arange = torch.arange(rows + 1, dtype=torch.int32, device=device)
 
@@ -100,10 +101,12 @@ class DecodeGraphs:
         Columns past the batch's block tables keep stale entries, which no position reaches.
         """
         count, width = batch.block_tables.shape
-        vectors = np.zeros((3, size), np.int32)
+        vectors = np.zeros((4, size), np.int32)
         vectors[2] = self._padding_slot
+        # A graph computes only text, whose position is the same on all of M-RoPE's axes.
+        rope = batch.positions if batch.rope_positions is None else batch.rope_positions[0]
         for vector, given in zip(
-            vectors, (batch.tokens, batch.positions, batch.states), strict=True
+            vectors, (batch.tokens, batch.positions, batch.states, rope), strict=True
         ):
             vector[:count] = 0 if given is None else given.numpy()
         tables = np.full((size, width), self._padding_block, np.int32)
@@ -116,14 +119,11 @@ class DecodeGraphs:
 
     def _forward(self, size: int) -> Tensor:
         """An eager forward pass on the static buffers."""
-        tokens, positions, slots = self._vectors[:, :size]
+        tokens, positions, slots, rope = self._vectors[:, :size]
         starts, wanted = self._arange[: size + 1], self._arange[:size]
         states = slots if self._padding_slot else None
-        hidden = self._network.forward(
-            ForwardBatch(
-                tokens, positions, starts, self._block_tables[:size], wanted, states, is_fixed=True
-            )
-        )
+        batch = ForwardBatch(tokens, positions, starts, self._block_tables[:size], wanted, states)
+        hidden = self._network.forward(replace(batch, is_fixed=True, rope_positions=rope))
         assert hidden is not None
         return hidden
 

@@ -53,16 +53,22 @@ class Forward(Record, frozen=True, tag=True):
     block_tables: bytes
     wanted: bytes
     states: bytes | None
+    rope_positions: bytes | None
+    embedded: list[tuple[int, int, bytes]]  # each one's first token, its rows, and their float32s
 
     @classmethod
     def of(cls, batch: ForwardBatch) -> "Forward":
         parts = batch.tokens, batch.positions, batch.query_starts, batch.block_tables, batch.wanted
         tokens, positions, starts, tables, wanted = (part.numpy().tobytes() for part in parts)
-        states = None if batch.states is None else batch.states.numpy().tobytes()
-        return cls(tokens, positions, starts, tables, wanted, states)
+        states, rope_positions = (
+            None if part is None else part.numpy().tobytes()
+            for part in (batch.states, batch.rope_positions)
+        )
+        embedded = [(at, len(rows), rows.cpu().numpy().tobytes()) for at, rows in batch.embedded]
+        return cls(tokens, positions, starts, tables, wanted, states, rope_positions, embedded)
 
     def batch(self) -> ForwardBatch:
-        starts = _integers(self.query_starts)
+        starts, rope = _integers(self.query_starts), self.rope_positions
         return ForwardBatch(
             tokens=_integers(self.tokens),
             positions=_integers(self.positions),
@@ -70,6 +76,11 @@ class Forward(Record, frozen=True, tag=True):
             block_tables=_integers(self.block_tables).view(len(starts) - 1, -1),
             wanted=_integers(self.wanted),
             states=None if self.states is None else _integers(self.states),
+            rope_positions=None if rope is None else _integers(rope).view(3, -1),
+            embedded=tuple(
+                (at, _integers(values).view(torch.float32).view(rows, -1))
+                for at, rows, values in self.embedded
+            ),
         )
 
 
