@@ -11,6 +11,7 @@ Names and shapes are those of the dequantized model. Only headers are needed, so
 checked against its spec while its weights are still on the hub.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ from tercet.model.errors import StartupError
 from tercet.model.specs.precision import Encoding, Float
 from tercet.model.specs.quantization_config import read_quantization
 from tercet.model.specs.spec import ModelSpec, tensors_in
-from tercet.model.specs.tensors import IndicesSpec, TensorSpec, TensorView
+from tercet.model.specs.tensors import DiskTableSpec, IndicesSpec, TensorSpec, TensorView
 
 _BYTES, _EXPONENTS = ("I8", "U8"), ("F8_E8M0", "U8")
 _BLOCKS, _PACKED = "_blocks", "_packed"
@@ -123,6 +124,13 @@ class TensorIndex:
                 + MISMATCH_REMEDY
             )
         entry, scales = self._entries[name], self._scales.get(name)
+        if isinstance(tensor, DiskTableSpec):
+            entry.check_type(*FLOATS, FP8)
+            if scales and math.prod(scales.shape) != 1:
+                raise StartupError(
+                    f"{entry} is read by rows, so it must have just one scale: choose another "
+                    "quantization, or the original model."
+                )
         if packed := self._packed.get(name):
             return TensorLocation(entry, packing=packed.packing(shape, self._quantization))
         if entry.stored_as in FLOATS or (
@@ -184,6 +192,8 @@ def _scale_names(entry: TensorEntry) -> list[str]:
         return []
     if name.endswith(_BLOCKS):
         return [f"{name.removesuffix(_BLOCKS)}_scales"]
+    if ".ngram_embedding.shard_" in name:  # All parts of Qwen4's table share one scale.
+        return [f"{name}_scale", f"{name.rpartition('.shard_')[0]}.weight_scale"]
     beside = [f"{name.removesuffix('weight')}scale"] if name.endswith(".weight") else []
     return [f"{name}_scale_inv", f"{name}_scale", *beside]
 

@@ -19,7 +19,7 @@ from tercet.model.specs.spec import Heads, ModelSpec, PagedKvSpec, TableSpec
 _ALIGNMENT = 64  # bytes
 _MOST_PADDING = 1 / 16  # of the layers, to fill up the last group of each window
 
-CacheId = tuple[int, int]  # a layer, and a position in its mixer's `caches`
+CacheId = tuple[int, int]  # a layer, and a position in its `caches`
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ def lay_out_caches(
     caches = {
         (index, position): cache
         for index, layer in enumerate(spec.layers)
-        for position, cache in enumerate(layer.mixer.caches)
+        for position, cache in enumerate(layer.caches)
     }
     paged = {id: cache for id, cache in caches.items() if isinstance(cache, PagedKvSpec)}
     tables = {id: cache for id, cache in caches.items() if isinstance(cache, TableSpec)}
@@ -68,14 +68,16 @@ def lay_out_caches(
         slides = not tables and cache.window is not None and cache.window < spec.context_length
         by_window[cache.window if slides else None].append(id)
     group_size = _group_size([len(ids) for ids in by_window.values()])
-    groups = []
+    groups: list[KvGroupLayout] = []
     for window in sorted(by_window, key=lambda window: window or 0):
-        ids = by_window[window]
+        ids, size = by_window[window], group_size
         layer_bytes = max(kv_bytes(paged[id].heads, paged[id].is_latent) for id in ids)
-        for first in range(0, len(ids), group_size):
-            groups.append(
-                KvGroupLayout(window, tuple(ids[first : first + group_size]), layer_bytes)
-            )
+        # A long context is nearly all blocks of the first group, so those must be full. Layers with
+        # other heads, as Gemma 4's windowed ones have, take as much of that room as they can.
+        if groups:
+            size = max(1, group_size * groups[0].layer_bytes // layer_bytes)
+        for first in range(0, len(ids), size):
+            groups.append(KvGroupLayout(window, tuple(ids[first : first + size]), layer_bytes))
 
     paged_bytes = max((len(group.caches) * group.layer_bytes for group in groups), default=0)
     in_block = {id: table for id, table in tables.items() if table.per == "block"}

@@ -14,11 +14,12 @@ import msgspec
 from tercet.model.errors import StartupError
 from tercet.model.protocol import Device, Quantize, WorkerConfig
 from tercet.model.specs.cache_layout import CacheLayout, lay_out_caches
+from tercet.model.specs.gpu_support import require_gpu_kernels
 from tercet.model.specs.kv_pool import LEAST_STATES, choose_context_length
 from tercet.model.specs.precision import Float, Kernels, Precision, choose_precision
 from tercet.model.specs.sharding import possible_ranks, shard
 from tercet.model.specs.spec import ExpertsSpec, ModelSpec, weights_in
-from tercet.model.specs.tensors import EmbeddingSpec, MatrixSpec, TensorSpec
+from tercet.model.specs.tensors import DiskTableSpec, EmbeddingSpec, MatrixSpec, TensorSpec
 from tercet.model.units import in_units
 
 # Working space is for activations, logits, grammars, and the server's growth. The largest models'
@@ -100,6 +101,8 @@ def plan_memory(
 ) -> MemoryPlan:
     """Raises `StartupError` for settings that this model or this machine can't meet."""
     choose_context_length(config.context_length, spec.context_length)  # for its refusal
+    if hardware.gpus and config.device != "cpu":
+        require_gpu_kernels(spec)
     plan_for = memory_planner(spec, storage, config, hardware, adapter_bytes)
     return require_fit(name, config, plan_for, possible_ranks(spec), storage.is_quantized)
 
@@ -139,6 +142,8 @@ def weight_bytes(part: object, storage: TensorStorage, precision: Precision) -> 
                 own = precision.for_embedding() if isinstance(weight, EmbeddingSpec) else precision
                 stored = storage.encoding(weight) or storage.float_type(weight)
                 total += own.matrix_bytes(outputs, inputs, stored)
+            case DiskTableSpec():
+                pass
             case _:
                 total += 4 * math.prod(weight.shape)
     return total

@@ -13,6 +13,7 @@ _REQUIRED_KEYS: Mapping[str, tuple[str, ...]] = {
     "dynamic": (),  # It equals the default up to max_position_embeddings, where the context ends.
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
+    "proportional": (),
 }
 
 
@@ -32,6 +33,8 @@ class RopeSpec(msgspec.Struct, frozen=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    # "proportional" RoPE has the frequencies of the whole head, and turns only the first of them.
+    partial_rotary_factor: Positive = 1.0
     # GGUF has Llama 3's scaling worked out, as what each frequency is divided by.
     frequency_divisors: tuple[Positive, ...] = ()
 
@@ -70,6 +73,10 @@ def read_rope(config: RopeConfig, head_dim: int, *, allow_partial: bool = False)
         "factor": 1.0,
     }
     share = read_fields(defaults | given, _Share).partial_rotary_factor
+    if rope_type == "proportional":
+        share = 1
+    else:
+        given["partial_rotary_factor"] = 1.0
     if share != 1 and not allow_partial:
         raise unusable("a partial_rotary_factor is not supported")
     dim = int(head_dim * share)

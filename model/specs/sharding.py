@@ -43,7 +43,7 @@ def _obstacle(spec: ModelSpec, ranks: int) -> str | None:
     if moe_layers := _moe_layers(spec):
         counts = (moe.router.num_experts for moe in moe_layers)
         return next((f"the model's {count} experts" for count in counts if count % ranks), None)
-    if spec.vision_encoder or not all(_is_plain_attention(layer) for layer in spec.layers):
+    if spec.vision_encoder or not all(map(_is_plain, spec.layers)):
         return f"{spec.model_type}, as only plain attention and routed experts can be split"
     for layer in spec.layers:
         assert isinstance(layer.mixer, AttentionSpec) and isinstance(layer.feed_forward, MlpSpec)
@@ -57,8 +57,10 @@ def _obstacle(spec: ModelSpec, ranks: int) -> str | None:
     return None
 
 
-def _is_plain_attention(layer: LayerSpec) -> bool:
-    return isinstance(layer.mixer, AttentionSpec) and layer.mixer.is_plain and not layer.mixer.sinks
+def _is_plain(layer: LayerSpec) -> bool:
+    if not isinstance(layer.mixer, AttentionSpec) or not isinstance(layer.feed_forward, MlpSpec):
+        return False
+    return layer.mixer.is_plain and not layer.mixer.sinks
 
 
 def _split_experts(layer: LayerSpec, rank: int, ranks: int) -> LayerSpec:
@@ -71,7 +73,7 @@ def _split_experts(layer: LayerSpec, rank: int, ranks: int) -> LayerSpec:
 def _split_dense(layer: LayerSpec, rank: int, ranks: int) -> LayerSpec:
     attention, mlp = layer.mixer, layer.feed_forward
     assert isinstance(attention, AttentionSpec) and isinstance(mlp, MlpSpec)
-    heads, dim = attention.heads, attention.heads.dim
+    heads, dim, gate = attention.heads, attention.heads.dim, attention.output_gate
     query_heads, kv_heads = _share(heads.queries, rank, ranks), _share(heads.kv, rank, ranks)
     queries, kv = (range(own.start * dim, own.stop * dim) for own in (query_heads, kv_heads))
     inner = _share(mlp.up.matrices[0].shape[0], rank, ranks)
@@ -81,6 +83,7 @@ def _split_dense(layer: LayerSpec, rank: int, ranks: int) -> LayerSpec:
             attention,
             heads=Heads(len(query_heads), len(kv_heads), dim),
             qkv=_column_parallel(attention.qkv, [queries, kv, kv]),
+            output_gate=gate and _column_parallel(gate, [queries]),
             output=_row_parallel(attention.output, queries, rank),
         ),
         feed_forward=replace(
@@ -99,8 +102,8 @@ def _share(count: int, rank: int, ranks: int) -> range:
 
 
 def _column_parallel(linear: LinearSpec, outputs: Sequence[range]) -> LinearSpec:
-    """Keeps these outputs of each matrix."""
-    spans = [slice(own.start, own.stop) for own in outputs]
+    """Keeps these outputs of each matrix. A layer that reads another's KV has only the first."""
+    spans = [slice(own.start, own.stop) for own in outputs[: len(linear.matrices)]]
     return LinearSpec(
         tuple(matrix.select(0, span) for matrix, span in zip(linear.matrices, spans, strict=True)),
         tuple(bias.select(0, span) for bias, span in zip(linear.biases, spans, strict=False)),

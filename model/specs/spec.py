@@ -16,12 +16,15 @@ from typing import Literal
 
 from tercet.model.specs.rope import RopeSpec
 from tercet.model.specs.tensors import (
+    AnyNormSpec,
+    DiskTableSpec,
     EmbeddingSpec,
     IndicesSpec,
     LinearSpec,
     NormSpec,
     ParameterSpec,
     TensorSpec,
+    UnweightedNormSpec,
 )
 from tercet.wire.request import Task
 
@@ -33,6 +36,13 @@ class Heads:
     queries: int
     kv: int
     dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class LayerNormSpec:
+    weight: ParameterSpec
+    bias: ParameterSpec
+    epsilon: float
 
 
 # Caches
@@ -69,6 +79,38 @@ CacheSpec = PagedKvSpec | TableSpec
 
 
 @dataclass(frozen=True, slots=True)
+class QueryScalingSpec:
+    """Queries are scaled by 1 + beta * log(1 + position // period), as Llama 4 introduced."""
+
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True, slots=True)
+class GroupIndexerSpec:
+    """Qwen4's indexer. It chooses `top_k` groups of `rate` tokens, by the mean of a group's keys.
+
+    A token also attends to the tokens since the last whole group.
+    """
+
+    top_k: int
+    rate: int
+    query: LinearSpec
+    key: LinearSpec
+    query_norm: NormSpec
+    key_norm: NormSpec
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        """The keys that wait for their group to end, and the groups' keys."""
+        dim, rows = self.key_norm.size, BLOCK_SIZE // self.rate
+        return (
+            TableSpec("slot", self.rate, dim, is_float32=True),
+            TableSpec("block", rows, dim, page_rows=rows),
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class AttentionSpec:
     """Grouped-query attention, over the whole context or over a sliding window."""
 
@@ -79,10 +121,16 @@ class AttentionSpec:
     window: int | None = None  # how many tokens a query sees, its own included
     scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
     # A norm as wide as one head applies to each head. A wider one spans all the heads.
-    query_norm: NormSpec | None = None
-    key_norm: NormSpec | None = None
+    query_norm: AnyNormSpec | None = None
+    key_norm: AnyNormSpec | None = None
+    value_norm: UnweightedNormSpec | None = None
     sinks: ParameterSpec | None = None  # for each head, a score in the softmax that has no value
     is_gated: bool = False  # Each query head is followed by a sigmoid gate for its output.
+    output_gate: LinearSpec | None = None  # the same gate, from a matrix of its own
+    query_scaling: QueryScalingSpec | None = None  # only for queries that have no norm
+    # An earlier layer whose KV this one reads. It then has none, and `qkv` gives only queries.
+    kv_source: int | None = None
+    indexer: GroupIndexerSpec | None = None
 
     @property
     def norms_each_head(self) -> bool:
@@ -91,13 +139,18 @@ class AttentionSpec:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has no gate, and its norms and RoPE each cover exactly one head."""
+        """Whether its queries have no gates among them, and its norms and RoPE cover one head."""
         rotates_all = self.rope is None or self.rope.dim == self.heads.dim
         return self.norms_each_head and rotates_all and not self.is_gated
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
-        return (PagedKvSpec(self.heads, self.window),)
+        if self.kv_source is not None:
+            return ()
+        return (
+            PagedKvSpec(self.heads, self.window),
+            *(self.indexer.caches if self.indexer else ()),
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +182,35 @@ class LatentAttentionSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class TokenIndexerSpec:
+    """DeepSeek-V3.2's indexer, which scores every earlier token by a small key of its own."""
+
+    query: LinearSpec  # from the attention's low-rank query
+    key: LinearSpec
+    key_norm: LayerNormSpec
+    head_weights: ParameterSpec  # [heads, hidden]
+    rope_is_interleaved: bool  # RoPE turns the first values of a head.
+
+
+@dataclass(frozen=True, slots=True)
+class IndexedLatentAttentionSpec:
+    """DeepSeek sparse attention (DSA): latent attention over only `top_k` of the earlier tokens."""
+
+    attention: LatentAttentionSpec
+    top_k: int
+    indexer: TokenIndexerSpec | None  # None to reuse the choice of the last layer that has one
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        """Each token's latent with the rest of its key, and then the indexer's keys."""
+        latents = TableSpec("block", BLOCK_SIZE, self.attention.heads.dim)
+        if self.indexer is None:
+            return (latents,)
+        dim = self.indexer.key_norm.weight.shape[0]
+        return latents, TableSpec("block", BLOCK_SIZE, dim, page_rows=BLOCK_SIZE)
+
+
+@dataclass(frozen=True, slots=True)
 class DeltaNetSpec:
     """The gated delta net: a short convolution, then a recurrent matrix for each value head."""
 
@@ -144,6 +226,7 @@ class DeltaNetSpec:
     dt_bias: ParameterSpec
     norm: NormSpec
     output: LinearSpec
+    gate_is_sigmoid: bool = False  # Otherwise the output's gate is SiLU.
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
@@ -213,7 +296,64 @@ class SparseAttentionSpec:
         )
 
 
-MixerSpec = AttentionSpec | LatentAttentionSpec | DeltaNetSpec | SparseAttentionSpec
+@dataclass(frozen=True, slots=True)
+class ConvolutionSpec:
+    """Inkling's short convolution over time. Its input is added to its output, then scaled."""
+
+    weight: ParameterSpec  # [channels, 1, taps] with the oldest tap first; or [taps, channels]
+    is_newest_first: bool = False  # which goes with the second shape
+    heads: int = 0  # If there are any, each token adds to the taps of each head's channels.
+
+    @property
+    def taps(self) -> int:
+        return self.weight.shape[0 if self.is_newest_first else -1]
+
+    @property
+    def cache(self) -> TableSpec:
+        channels = math.prod(self.weight.shape) // self.taps
+        return TableSpec("slot", self.taps, channels, is_float32=True)
+
+
+@dataclass(frozen=True, slots=True)
+class RelativeAttentionSpec:
+    """Inkling's attention, which has a learned bias for each distance in place of RoPE.
+
+    Queries, keys and values each have an input of their own. Queries, keys and the vectors that
+    multiply `bias_table` are clipped to a greatest length.
+    """
+
+    heads: Heads
+    window: int | None
+    query: LinearSpec  # queries, their vectors for the bias, their sinks, and the output's gates
+    key: LinearSpec  # keys, then what each token adds to its convolution's taps, if anything
+    value: LinearSpec  # likewise
+    key_convolution: ConvolutionSpec
+    value_convolution: ConvolutionSpec
+    value_norm: UnweightedNormSpec
+    query_scale: ParameterSpec  # [heads, dim], applied before the clip
+    bias_scale: ParameterSpec  # [heads, the bias's width], likewise
+    bias_table: ParameterSpec  # [the bias's width, distances]
+    query_and_key_clip: float
+    bias_clip: float
+    # Queries and their vectors are scaled by 1 + growth * log(max(1, (position + 1) / onset)).
+    growth: float
+    onset: int
+    output: LinearSpec
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        convolutions = self.key_convolution.cache, self.value_convolution.cache
+        return PagedKvSpec(self.heads, self.window), *convolutions
+
+
+MixerSpec = (
+    AttentionSpec
+    | LatentAttentionSpec
+    | IndexedLatentAttentionSpec
+    | DeltaNetSpec
+    | SparseAttentionSpec
+    | RelativeAttentionSpec
+)
 
 
 # Feed-forward parts
@@ -221,17 +361,22 @@ MixerSpec = AttentionSpec | LatentAttentionSpec | DeltaNetSpec | SparseAttention
 
 @dataclass(frozen=True, slots=True)
 class Activation:
-    """A gated activation: (up + offset) * gate * sigmoid(alpha * gate). The default is SwiGLU.
+    """A gated activation: (up + offset) * gate * sigmoid(alpha * (gate + cubic * gate ** 3)).
 
-    Before that, gate is capped at `limit`, and up is clamped between -`limit` and `limit`.
+    The default is SwiGLU. First, gate is capped at `limit`, and up is clamped between -`limit` and
+    `limit`. A softcap other than 0 turns its factor x into cap * tanh(x / cap).
     """
 
     limit: float = math.inf
     alpha: float = 1.0
     offset: float = 0.0
+    cubic: float = 0.0
+    gate_softcap: float = 0.0
+    up_softcap: float = 0.0
 
 
 SWIGLU = Activation()
+GEGLU = Activation(alpha=math.sqrt(8 / math.pi), cubic=0.044715)  # with GELU's tanh approximation
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]  # from a router's logits to its scores
 
 
@@ -257,6 +402,8 @@ class RouterSpec:
     num_groups: int = 1
     top_groups: int = 1  # Experts are chosen only from this many of the groups.
     experts_by_token: IndicesSpec | None = None  # [vocabulary, top_k]: it replaces the choice
+    expert_scales: ParameterSpec | None = None  # Each multiplies its expert's weight.
+    norm: NormSpec | None = None  # of the residual stream, where the experts' input has another
 
     @property
     def num_experts(self) -> int:
@@ -282,10 +429,21 @@ class MoeSpec:
     shared_expert_gate: ParameterSpec | None = None  # [1, hidden], under a sigmoid
 
 
-FeedForwardSpec = MlpSpec | MoeSpec
+@dataclass(frozen=True, slots=True)
+class MlpAndMoeSpec:
+    """Gemma 4's: the sum of an MLP and a mixture of experts, each with norms of its own."""
+
+    mlp: MlpSpec  # Its input has the layer's `feed_forward_norm`.
+    mlp_output_norm: NormSpec
+    moe_norm: NormSpec
+    moe: MoeSpec
+    moe_output_norm: NormSpec
 
 
-# The whole model
+FeedForwardSpec = MlpSpec | MoeSpec | MlpAndMoeSpec
+
+
+# What else writes to the residual stream
 
 
 @dataclass(frozen=True, slots=True)
@@ -302,21 +460,130 @@ class HyperConnectionSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class GatedResidualSpec:
+    """Qwen4's gates, by which a block reads and writes several residual streams.
+
+    The block's norm is as wide as all the streams, and normalizes each of them alone.
+    """
+
+    streams: int
+    rank: int
+    down: LinearSpec  # the low-rank step of the gates that read, then any gates that write
+    up: LinearSpec
+
+
+ConnectionSpec = HyperConnectionSpec | GatedResidualSpec
+# Integers that a checkpoint has as a tensor, or in its metadata.
+Integers = IndicesSpec | tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class NgramEmbeddingSpec:
+    """Qwen4's embeddings of the n-grams that end at a token, which are added to every stream.
+
+    Each n from 2 to `size` has `heads` heads. Each head hashes its n-gram to a row of the table.
+    """
+
+    size: int
+    heads: int
+    separator: int  # No n-gram reaches back past this token.
+    multipliers: Integers  # of the hash, for the token itself and then for each before it
+    head_rows: Integers
+    head_offsets: Integers  # each head's first row
+    table: tuple[DiskTableSpec, ...]  # its parts, all but the last of one length
+    key_and_value: LinearSpec  # a key for each stream, then one value
+    key_norm: NormSpec
+    query_norm: NormSpec
+    convolution_norm: NormSpec
+    convolution: ParameterSpec  # [streams * hidden, 1, taps], whose taps are `size` tokens apart
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        """The last tokens, and the convolution's last inputs."""
+        channels, _, taps = self.convolution.shape
+        return (
+            TableSpec("slot", self.size, 1, is_float32=True),
+            TableSpec("slot", (taps - 1) * self.size + 1, channels, is_float32=True),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class PerLayerEmbeddingSpec:
+    """Gemma's input to each layer: a row of a second table, plus a projection of the embedding."""
+
+    table: DiskTableSpec  # [vocabulary, layers * width]
+    projection: LinearSpec
+    norm: NormSpec
+
+
+@dataclass(frozen=True, slots=True)
+class PerLayerInputSpec:
+    """A third block, which is a gated MLP whose `up` is the layer's per-layer embedding."""
+
+    gate: LinearSpec
+    down: LinearSpec
+    output_norm: NormSpec
+
+
+@dataclass(frozen=True, slots=True)
+class MessageGateSpec:
+    """Mixes what the previous pass of a loop computed into one input of a layer."""
+
+    query: ParameterSpec  # It attends over that pass's blocks, which gives the message.
+    down: ParameterSpec  # [rank, 2 * hidden], from the input and the message
+    gain: ParameterSpec  # [hidden, rank]: how much of the message is added
+    forget: ParameterSpec  # how much of the input is dropped
+    epsilon: float
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionResidualSpec:
+    """How one of Inkling's layers reads and writes the residual stream.
+
+    Layers form blocks, each of which starts a new stream. A sublayer's input is an attention, with
+    a learned query, over the streams of all blocks so far.
+    """
+
+    starts_block: bool
+    # [1, hidden], or a query for each of the mixer's three inputs. The first layer has none.
+    mixer_queries: ParameterSpec | None
+    feed_forward_query: ParameterSpec
+    key_and_value_norms: tuple[NormSpec, ...]  # of those inputs, where `mixer_norm` is not
+    mixer_convolution: ConvolutionSpec  # of the sublayer's output
+    feed_forward_convolution: ConvolutionSpec
+    # In a loop: for the inputs of the queries, the keys, the values and the feed-forward part.
+    message_gates: tuple[MessageGateSpec, ...] = ()
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return self.mixer_convolution.cache, self.feed_forward_convolution.cache
+
+
+# The whole model
+
+
+@dataclass(frozen=True, slots=True)
 class LayerSpec:
     mixer_norm: NormSpec
     mixer: MixerSpec
     feed_forward_norm: NormSpec
     feed_forward: FeedForwardSpec
     # Without these, each block's output is simply added to the one residual stream.
-    mixer_connection: HyperConnectionSpec | None = None
-    feed_forward_connection: HyperConnectionSpec | None = None
+    mixer_connection: ConnectionSpec | None = None
+    feed_forward_connection: ConnectionSpec | None = None
+    attention_residual: AttentionResidualSpec | None = None
+    mixer_output_norm: NormSpec | None = None
+    feed_forward_output_norm: NormSpec | None = None
+    ngram_embedding: NgramEmbeddingSpec | None = None  # before the mixer
+    per_layer_input: PerLayerInputSpec | None = None  # after the feed-forward part
+    output_scale: ParameterSpec | None = None  # of the residual stream, at the layer's end
+    passes: int = 1  # Consecutive layers with more than one form a loop.
 
-
-@dataclass(frozen=True, slots=True)
-class LayerNormSpec:
-    weight: ParameterSpec
-    bias: ParameterSpec
-    epsilon: float
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        """The mixer's and then any others, for each pass in turn."""
+        parts = self.mixer, self.ngram_embedding, self.attention_residual
+        return tuple(cache for part in parts if part for cache in part.caches) * self.passes
 
 
 @dataclass(frozen=True, slots=True)
@@ -386,7 +653,11 @@ class ModelSpec:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     block_size: int = BLOCK_SIZE
-    head_connection: HyperConnectionSpec | None = None  # joins the streams after the last layer
+    head_connection: ConnectionSpec | None = None  # joins the streams after the last layer
+    head_query: ParameterSpec | None = None  # does that for an `AttentionResidualSpec`
+    embedding_norm: AnyNormSpec | None = None
+    per_layer_embedding: PerLayerEmbeddingSpec | None = None
+    logit_softcap: float | None = None  # Logits become cap * tanh(logits / cap).
     vision_encoder: VisionEncoderSpec | None = None
     text_encoder: TextEncoderSpec | None = None
     pooler: PoolerSpec | None = None

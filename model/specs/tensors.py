@@ -4,7 +4,7 @@ These records are the only statement of what a model loads. The loader reads the
 adds them up, and a checkpoint's headers are checked against them before its weights are downloaded.
 """
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -69,7 +69,11 @@ class ParameterSpec(TensorSpec):
 
 
 class IndicesSpec(TensorSpec):
-    """A table of indices, held as int32."""
+    """A tensor of integers."""
+
+
+class DiskTableSpec(TensorSpec):
+    """A table of embeddings that stays in its file, because a token reads few of its rows."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,15 +87,25 @@ class LinearSpec:
 
 @dataclass(frozen=True, slots=True)
 class NormSpec:
-    """RMS normalization, which scales by `offset` plus the weight."""
+    """RMS normalization, which scales by `offset` plus the weight, times `multiplier`."""
 
     weight: ParameterSpec
     epsilon: float
     offset: float = 0.0
+    multiplier: float = 1.0
 
     @property
     def size(self) -> int:
         return self.weight.shape[0]
+
+
+@dataclass(frozen=True, slots=True)
+class UnweightedNormSpec:
+    size: int
+    epsilon: float
+
+
+AnyNormSpec = NormSpec | UnweightedNormSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +128,15 @@ class Scope:
         return self._full_name(name) in self.stored
 
     def with_aliases(self, aliases: Callable[[str], Iterable[str]]) -> "Scope":
-        return Scope(self.stored, self.prefix, aliases)
+        """These apply before the aliases that the scope has already."""
+
+        def combined(name: str) -> Iterator[str]:
+            own = list(aliases(name))
+            yield from own
+            for each in (name, *own):
+                yield from self.aliases(each)
+
+        return Scope(self.stored, self.prefix, combined)
 
     def matrix(self, name: str, *shape: int) -> MatrixSpec:
         return MatrixSpec.whole(self._full_name(name), *shape)
@@ -127,6 +149,9 @@ class Scope:
 
     def indices(self, name: str, *shape: int) -> IndicesSpec:
         return IndicesSpec.whole(self._full_name(name), *shape)
+
+    def disk_table(self, name: str, *shape: int) -> DiskTableSpec:
+        return DiskTableSpec.whole(self._full_name(name), *shape)
 
     def linear(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> LinearSpec:
         """`outputs` gives the width of each module that shares these inputs."""

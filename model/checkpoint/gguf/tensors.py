@@ -82,7 +82,7 @@ class GgufTensors:
 
     def check(self, spec: ModelSpec) -> None:
         """A tensor that the network would leave out is refused too: the file is another network."""
-        used = set()
+        used, unused = set(), (*_OTHER_NETWORKS, *self._layout.unused)
         for location in map(self.locate, _one_of_each(spec)):
             used.add(location.entry.name)
             if location.scale:
@@ -90,7 +90,7 @@ class GgufTensors:
         for name, entry in self.entries.items():
             block = _BLOCK.match(name)
             is_for_drafts = block and 0 < len(spec.layers) <= int(block[1])
-            is_not_needed = name.endswith(_NOT_NEEDED) or name.startswith(_OTHER_NETWORKS)
+            is_not_needed = name.endswith(_NOT_NEEDED) or name.startswith(unused)
             if not (name in used or is_for_drafts or is_not_needed):
                 raise StartupError(
                     f"{entry.file.name} has the tensor {name!r:.80}, which no "
@@ -109,10 +109,9 @@ class GgufTensors:
         """What GGUF has for one of transformers' names, whether or not this file has it."""
         name = _EXPERT.sub("", name)  # A mixture asks this for each of thousands of experts.
         if name not in self._converted:
-            if in_layer := _IN_LAYER.fullmatch(name):
+            found = _look_up(self._layout.root, name, "")
+            if not found and (in_layer := _IN_LAYER.fullmatch(name)):
                 found = _look_up(self._layout.layer, in_layer[2], f"blk.{in_layer[1]}.")
-            else:
-                found = _look_up(self._layout.root, name, "")
             self._converted[name] = found
         return self._converted[name]
 
@@ -171,7 +170,8 @@ class GgufTensors:
     def _scale(self, match: _Match, experts: int) -> tuple[TensorEntry, int] | None:
         module, _, kind = match.entry.name.rpartition(".")
         scales = self.entries.get(f"{module}.scale") if kind == "weight" else None
-        if scales is None:
+        # Gemma 4 has weights of its own under such names.
+        if scales is None or scales.name.split(".", 2)[-1] in self._layout.layer.values():
             return None
         if scales.stored_as != "F32" or math.prod(scales.shape) != experts:
             raise StartupError(f"{scales} is not one F32 scale for each matrix. {_REMEDY}")

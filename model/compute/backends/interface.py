@@ -152,12 +152,33 @@ class AttentionParams:
     latent: int | None = None
     # Each query head is followed by a sigmoid gate for its output. Only for a `FusingBackend`.
     is_gated: bool = False
+    # The GPU's kernels have none of the rest.
+    value_norm: Norm | None = None
+    reads_only: bool = False  # Only queries are given, and another layer has stored the KV.
+    # [width, distances]. Each query brings a vector of this width, and its product with a key's
+    # column is added to their logit. A key further back than the last column gets no bias.
+    position_bias: Tensor | None = None
+    has_token_sinks: bool = False  # Each query brings its own sink.
+
+    @property
+    def bias_shape(self) -> tuple[int, ...]:
+        return (0, 0) if self.position_bias is None else self.position_bias.shape
+
+    @property
+    def input_widths(self) -> tuple[int, ...]:
+        """Of a token's queries, keys, values, vectors for the position bias, and sinks."""
+        heads = self.heads
+        keys = 0 if self.reads_only else heads.kv * heads.dim
+        return (
+            (2 if self.is_gated else 1) * heads.queries * heads.dim,
+            *(keys, 0 if self.latent else keys),
+            *(heads.queries * self.bias_shape[0], heads.queries * self.has_token_sinks),
+        )
 
     @property
     def inputs(self) -> int:
-        """The width of a token's concatenated queries, keys and values."""
-        queries = (2 if self.is_gated else 1) * self.heads.queries
-        return (queries + (1 if self.latent else 2) * self.heads.kv) * self.heads.dim
+        """The width of a token's row, which has the parts of `input_widths` end to end."""
+        return sum(self.input_widths)
 
     @property
     def outputs(self) -> int:
@@ -186,6 +207,8 @@ class RouterParams:
     bias: Tensor | None
     selection_bias: Tensor | None
     shared_expert_gate: Tensor | None  # [1, hidden]
+    expert_scales: Tensor | None = None
+    norm: Norm | None = None  # of the router's input, in place of the block's norm
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,6 +237,9 @@ class AttentionMetadata:
     batch: ForwardBatch
     rotation: Tensor | None  # RoPE's cosines, then its sines: [tokens, rope.dim]. None for no RoPE
     pool: Tensor  # uint8 [blocks, layers, `Backend.kv_bytes`]; unused slots may hold anything
+    # For indexed attention, int32 [tokens, the block tables' width]: a bit for each position in
+    # each block, which says whether the token may attend to it. The GPU's kernels don't take it.
+    visible: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -307,14 +333,15 @@ class FusingBackend(Protocol):
 
     The torch code in `layers/` is the reference for these, and runs where a method returns None.
     Such a backend's attention also takes a gate, and a rotation that is narrower than a head.
+    A block's last argument is `out`, which may be `hidden` itself.
     """
 
     def delta_net_block(
-        self, norm: Norm, qkvz: Linear, params: DeltaNetParams, output: Linear
-    ) -> Callable[[Tensor, StateMetadata], None] | None:
-        """hidden += delta_net(norm(hidden)). The states' layout is then the backend's own."""
+        self, norm: Norm | None, qkvz: Linear, params: DeltaNetParams, output: Linear
+    ) -> Callable[[Tensor, StateMetadata, Tensor], None] | None:
+        """out += delta_net(norm(hidden)). The states' layout is then the backend's own."""
 
     def moe_block(
-        self, norm: Norm, router: RouterParams, experts: FusedMoe, shared: MlpLayers | None
-    ) -> Callable[[Tensor], None] | None:
-        """hidden += moe(norm(hidden)). `shared` is the expert that every token uses."""
+        self, norm: Norm | None, router: RouterParams, experts: FusedMoe, shared: MlpLayers | None
+    ) -> Callable[[Tensor, Tensor], None] | None:
+        """out += moe(norm(hidden)). `shared` is the expert that every token uses."""

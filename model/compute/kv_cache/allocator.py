@@ -60,25 +60,24 @@ class CacheAllocator:
         self.blocks = self.slots = torch.empty(0, 0, dtype=torch.uint8)  # [records, bytes]
         self.group_kv: list[Tensor] = []  # for each group, uint8 [blocks, its layers, bytes]
         self._reserve: Callable[[int], Tensor] = backend.reserve
-        self._paged_kv = {
-            layer: PagedKv(number, place)
-            for number, group in enumerate(self.layout.groups)
-            for place, (layer, _) in enumerate(group.caches)
-        }
+        self._paged_kv: list[list[PagedKv]] = [[] for _ in spec.layers]
+        for number, group in enumerate(self.layout.groups):
+            for place, (index, _) in enumerate(group.caches):
+                self._paged_kv[index].append(PagedKv(number, place))
         self._tables: list[list[Table]] = [[] for _ in spec.layers]
         for index, layer in enumerate(spec.layers):
-            for position, cache in enumerate(layer.mixer.caches):
+            for position, cache in enumerate(layer.caches):
                 if isinstance(cache, TableSpec):
                     pool = self.layout.block if cache.per == "block" else self.layout.slot
                     dtype = torch.float32 if cache.is_float32 else self.dtype
                     offset = pool.offsets[index, position]
                     self._tables[index].append(Table(cache, dtype, offset, pool.size))
 
-    def paged_kv(self, layer: int) -> PagedKv:
-        return self._paged_kv[layer]
+    def paged_kv(self, layer: int, loop_pass: int = 0) -> PagedKv:
+        return self._paged_kv[layer][loop_pass]
 
     def tables(self, layer: int) -> list[Table]:
-        """In the order of the mixer's `caches`."""
+        """In the order of the layer's `caches`."""
         return self._tables[layer]
 
     def allocate(self, num_blocks: int, num_slots: int) -> None:

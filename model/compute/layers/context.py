@@ -52,6 +52,9 @@ class ForwardContext:
         self.device = backend.device
         self.tokens = batch.tokens.to(backend.device)  # one for each row of the hidden state
         self.once = Memo()
+        # What one layer leaves for later ones.
+        self.per_layer_embeddings: Tensor | None = None  # [tokens, layers, width]
+        self.indexed_rows: Tensor | None = None  # the last indexer's choice
         self._backend = backend
         self._caches = caches
 
@@ -59,21 +62,33 @@ class ForwardContext:
         """[tokens, rope.dim]: each token's cosines, then its sines."""
         return self.once(rotary, lambda: rotary(self.batch.positions.to(self.device)))
 
-    def attention_metadata(self, group: int, rotary: Rotary | None) -> Any:
-        """What the backend's attention takes, for a KV cache group. It applies `rotary`, if any."""
-        return self.once((group, rotary), lambda: self._prepare(group, rotary))
+    def keep_rows(self, rows: Tensor) -> None:
+        """Follow the hidden state, of which only these rows go on."""
+        self.tokens = self.tokens.index_select(0, rows)
+        if self.per_layer_embeddings is not None:
+            self.per_layer_embeddings = self.per_layer_embeddings.index_select(0, rows)
 
-    def _prepare(self, group: int, rotary: Rotary | None) -> Any:
+    def attention_metadata(
+        self, group: int, rotary: Rotary | None, visible: Tensor | None = None
+    ) -> Any:
+        """What the backend's attention takes, for a KV cache group. It applies `rotary`, if any."""
+        if visible is not None:
+            return self._prepare(group, rotary, visible)
+        return self.once((group, rotary), lambda: self._prepare(group, rotary, None))
+
+    def _prepare(self, group: int, rotary: Rotary | None, visible: Tensor | None) -> Any:
         batch, pools = self.batch, self._caches.group_kv
         if len(pools) > 1:
             batch = replace(
                 batch, block_tables=batch.block_tables[:, group :: len(pools)].contiguous()
             )
         rotation = None if rotary is None else self.rotation(rotary)
-        return self._backend.prepare(AttentionMetadata(batch, rotation, pools[group]))
+        return self._backend.prepare(AttentionMetadata(batch, rotation, pools[group], visible))
 
 
 # From the normalized hidden state, [tokens, hidden], to what is added to the residual stream.
 Sublayer = Callable[[Tensor, ForwardContext], Tensor]
 # From the residual stream to the new one, which may be the same tensor updated in place.
 ResidualBlock = Callable[[Tensor, ForwardContext], Tensor]
+# One native call, which adds a sublayer's result for the first tensor to the last. They may be one.
+FusedBlock = Callable[[Tensor, ForwardContext, Tensor], None]

@@ -22,7 +22,7 @@ from tercet.model.compute.backends.interface import (
     Norm,
     StateMetadata,
 )
-from tercet.model.compute.layers.context import BuildContext, ForwardContext, ResidualBlock
+from tercet.model.compute.layers.context import BuildContext, ForwardContext, FusedBlock
 from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.network import ForwardBatch
 from tercet.model.specs.spec import DeltaNetSpec
@@ -90,17 +90,17 @@ class DeltaNet:
             norm=load.norm(spec.norm),
         )
         self._taps, self._norm = self._params.taps, RmsNorm(self._params.norm)
-        self._conv_states, self._recurrent_states = build.caches.tables(layer)
+        self._conv_states, self._recurrent_states = build.caches.tables(layer)[:2]
 
-    def fuse(self, norm: Norm, backend: FusingBackend) -> ResidualBlock | None:
+    def fuse(self, norm: Norm | None, backend: FusingBackend) -> FusedBlock | None:
         add_delta_net = backend.delta_net_block(norm, self._qkvz, self._params, self._output)
         conv, recurrent = self._conv_states, self._recurrent_states
         if add_delta_net is None:
             return None
 
-        def block(hidden: Tensor, context: ForwardContext) -> Tensor:
-            add_delta_net(hidden, StateMetadata(context.batch, conv.by_record, recurrent.by_record))
-            return hidden
+        def block(hidden: Tensor, context: ForwardContext, out: Tensor) -> None:
+            states = StateMetadata(context.batch, conv.by_record, recurrent.by_record)
+            add_delta_net(hidden, states, out)
 
         return block
 
@@ -113,7 +113,8 @@ class DeltaNet:
         out = qkv.new_empty(len(x) + 1, spec.value_heads, spec.value_dim)
         for bucket in context.once(Bucket, lambda: form_buckets(context.batch, context.device)):
             out[bucket.rows] = self._advance(bucket, *(each[bucket.rows] for each in inputs))
-        return self._output(self._norm(out[:-1]).flatten(1).mul_(functional.silu(gate)))
+        gate = gate.sigmoid() if spec.gate_is_sigmoid else functional.silu(gate)
+        return self._output(self._norm(out[:-1]).flatten(1).mul_(gate))
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Queries, keys and values side by side; the gate; beta; dt. Each is [tokens, width]."""

@@ -1,7 +1,5 @@
 """The feed-forward parts of a layer: a gated MLP, and a mixture of experts with its router."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,11 +10,16 @@ from tercet.model.compute.backends.interface import (
     Norm,
     RouterParams,
 )
-from tercet.model.compute.backends.reference.backend import activate
-from tercet.model.compute.layers.context import BuildContext, ForwardContext, ResidualBlock
+from tercet.model.compute.backends.reference.backend import activate, rms_norm
+from tercet.model.compute.layers.context import (
+    BuildContext,
+    ForwardContext,
+    FusedBlock,
+    ResidualBlock,
+)
 from tercet.model.compute.weights.loader import WeightLoader
 from tercet.model.errors import StartupError
-from tercet.model.specs.spec import SWIGLU, MlpSpec, MoeSpec
+from tercet.model.specs.spec import MlpSpec, MoeSpec
 from tercet.model.specs.tensors import IndicesSpec, NormSpec
 
 
@@ -26,12 +29,9 @@ def fused_mlp_block(norm: NormSpec, spec: MlpSpec, build: BuildContext) -> Resid
     add_mlp = build.backend.mlp_block(build.load.norm(norm), gate, up, down)
     if spec.down.is_partial:
         add_mlp = build.rank.summed(add_mlp)
-    return _in_place(add_mlp)
 
-
-def _in_place(add: Callable[[Tensor], None]) -> ResidualBlock:
     def block(hidden: Tensor, context: ForwardContext) -> Tensor:
-        add(hidden)
+        add_mlp(hidden)
         return hidden
 
     return block
@@ -42,14 +42,14 @@ class Mlp:
         groups = [(spec.gate, spec.up)] if merge else [(spec.gate,), (spec.up,)]
         linears = [build.load.linear(*group) for group in (*groups, (spec.down,))]
         self.layers = MlpLayers(linears, spec.activation)
+        self._rank = build.rank if spec.down.is_partial else None
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         *projections, down = self.layers.linears
         results = [project(x) for project in projections]
         gate, up = results if len(results) == 2 else results[0].chunk(2, dim=1)
-        if self.layers.activation == SWIGLU:
-            return down(functional.silu(gate).mul_(up))
-        return down(activate(gate, up, self.layers.activation))
+        out = down(activate(gate, up, self.layers.activation))
+        return self._rank.sum(out) if self._rank else out
 
 
 class Moe:
@@ -64,15 +64,18 @@ class Moe:
             merge = not isinstance(build.backend, FusingBackend)
             self._shared = Mlp(spec.shared_expert, layer, build, merge)
 
-    def fuse(self, norm: Norm, backend: FusingBackend) -> ResidualBlock | None:
+    def fuse(self, norm: Norm | None, backend: FusingBackend) -> FusedBlock | None:
         router, shared = self._route.params, self._shared.layers if self._shared else None
         if self._local is not None or router.spec.experts_by_token:
             return None
         add_moe = backend.moe_block(norm, router, self._experts, shared)
-        return add_moe and _in_place(add_moe)
+        if add_moe is None:
+            return None
+        return lambda hidden, context, out: add_moe(hidden, out)
 
-    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        chosen, weights = self._route(x, context.tokens)
+    def __call__(self, x: Tensor, context: ForwardContext, hidden: Tensor | None = None) -> Tensor:
+        """A router that has a norm of its own reads `hidden`, from which `x` was normalized."""
+        chosen, weights = self._route(x if hidden is None else hidden, context.tokens)
         if self._local is None:
             out = self._experts(x, chosen, weights)
         else:  # Each rank computes the experts that it holds, and -1 chooses none.
@@ -90,15 +93,17 @@ class Moe:
 class Router:
     def __init__(self, moe: MoeSpec, load: WeightLoader) -> None:
         spec = self._spec = moe.router
-        optional = spec.bias, spec.selection_bias, moe.shared_expert_gate
-        self.params = RouterParams(
-            spec, load.parameter(spec.weight), *(load.parameter(p) if p else None for p in optional)
-        )
+        optional = spec.bias, spec.selection_bias, moe.shared_expert_gate, spec.expert_scales
+        bias, selection_bias, gate, scales = (load.parameter(p) if p else None for p in optional)
+        norm = load.norm(spec.norm) if spec.norm else None
+        weight = load.parameter(spec.weight)
+        self.params = RouterParams(spec, weight, bias, selection_bias, gate, scales, norm)
         table = spec.experts_by_token
         self._experts_by_token = _load_table(table, spec.num_experts, load) if table else None
 
     def __call__(self, x: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts as int32 [tokens, top_k], and their weights."""
+        x = rms_norm(x, self.params.norm)
         spec, logits = self._spec, functional.linear(x, self.params.weight, self.params.bias)
         match spec.scoring:
             case "softmax":
@@ -113,6 +118,8 @@ class Router:
             weights /= weights.sum(1, keepdim=True).add_(1e-20)
         if spec.scale != 1:
             weights *= spec.scale
+        if self.params.expert_scales is not None:
+            weights *= self.params.expert_scales[chosen]
         return chosen.int(), weights
 
     def _choose(self, scores: Tensor, tokens: Tensor) -> Tensor:

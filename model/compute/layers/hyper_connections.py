@@ -52,7 +52,6 @@ class HyperHead:
     """Joins the streams after the last layer."""
 
     def __init__(self, spec: HyperConnectionSpec, load: WeightLoader) -> None:
-        self.streams = spec.streams
         self._gates = _Gates(spec, load, [spec.streams])
         self._epsilon = spec.epsilon
 

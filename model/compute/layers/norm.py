@@ -7,11 +7,14 @@ from tercet.model.compute.backends.interface import Norm
 
 
 class RmsNorm:
-    """Equals the reference's `rms_norm`, in two passes over the input and with one temporary."""
+    """Equals the reference's `rms_norm`, in two passes over the input and with one temporary.
 
-    def __init__(self, norm: Norm) -> None:
-        self.size = len(norm.weight)
-        self._weight = norm.weight * self.size**0.5
+    With several `streams`, it takes [tokens, streams, size], and each stream has its own weights.
+    """
+
+    def __init__(self, norm: Norm, streams: int = 1) -> None:
+        self.size = len(norm.weight) // streams
+        self._weight = norm.weight.view(streams, -1).squeeze(0) * self.size**0.5
         self._epsilon = norm.weight.new_tensor(self.size * norm.epsilon)
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -14,6 +14,8 @@ class Rotary:
         frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, rope.dim, 2).float() / rope.dim)
         if rope.frequency_divisors:
             frequencies /= torch.tensor(rope.frequency_divisors)
+        if rope.rope_type == "proportional":
+            frequencies[int(rope.partial_rotary_factor * rope.dim // 2) :] = 0
         slowed = _share_slowed(rope, frequencies)
         self._frequencies = frequencies / rope.factor * slowed + frequencies * (1 - slowed)
         self._magnitude = _yarn_magnitude(rope) if rope.rope_type == "yarn" else 1.0
@@ -34,6 +36,11 @@ def rotate_halves(heads: Tensor, rotation: Tensor) -> None:
     high.mul_(cos).add_(low_sin)
 
 
+def deinterleave(heads: Tensor) -> Tensor:
+    """Turns neighbouring pairs into halves. Reordering queries and keys alike changes no score."""
+    return torch.cat([heads[..., 0::2], heads[..., 1::2]], dim=-1)
+
+
 def rotate_pairs(x: Tensor, rotation: Tensor) -> Tensor:
     """Rotate the last pairs of neighbouring values in place. `rotation` is complex."""
     x.view(torch.complex64)[..., -rotation.shape[-1] :].mul_(rotation)
@@ -43,7 +50,7 @@ def rotate_pairs(x: Tensor, rotation: Tensor) -> Tensor:
 def _share_slowed(rope: RopeSpec, frequencies: Tensor) -> Tensor:
     """Every scaling blends each frequency with itself divided by `factor`: this is the blend."""
     match rope.rope_type:
-        case "linear":
+        case "linear" | "proportional":
             return torch.ones_like(frequencies)
         case "llama3":
             turns = rope.original_max_position_embeddings * frequencies / math.tau

@@ -1,57 +1,26 @@
-"""The decoder-only transformer that every family is, built from its `ModelSpec`."""
+"""The decoder-only transformer that nearly every family is, built from its `ModelSpec`."""
 
-from collections.abc import Callable, Generator, Mapping
-from typing import Any
+from collections.abc import Callable, Generator
 
 from torch import Tensor
 
-from tercet.model.compute.backends.interface import FusingBackend
+from tercet.model.compute.backends.reference.backend import softcap
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.kv_cache.allocator import CacheAllocator
-from tercet.model.compute.layers.attention import (
-    Attention,
-    LatentAttention,
-    fused_attention_block,
-    is_fusable,
-)
-from tercet.model.compute.layers.context import (
-    BuildContext,
-    ForwardContext,
-    ResidualBlock,
-    Sublayer,
-)
-from tercet.model.compute.layers.delta_net import DeltaNet
-from tercet.model.compute.layers.feed_forward import Mlp, Moe, fused_mlp_block
-from tercet.model.compute.layers.hyper_connections import HyperConnection, HyperHead
+from tercet.model.compute.layers.blocks import residual_block
+from tercet.model.compute.layers.context import BuildContext, ForwardContext, ResidualBlock
+from tercet.model.compute.layers.gated_residual import GatedResidual
+from tercet.model.compute.layers.hyper_connections import HyperHead
 from tercet.model.compute.layers.norm import RmsNorm
-from tercet.model.compute.layers.sparse_attention.attention import SparseAttention
+from tercet.model.compute.layers.token_embeddings import (
+    NgramEmbedding,
+    PerLayerEmbedding,
+    PerLayerInput,
+)
 from tercet.model.compute.layers.vision_encoder import VisionEncoder
 from tercet.model.compute.network import ForwardBatch, never
 from tercet.model.compute.weights.loader import WeightLoader
-from tercet.model.specs.spec import (
-    SWIGLU,
-    AttentionSpec,
-    DeltaNetSpec,
-    FeedForwardSpec,
-    HyperConnectionSpec,
-    LatentAttentionSpec,
-    MixerSpec,
-    MlpSpec,
-    ModelSpec,
-    MoeSpec,
-    SparseAttentionSpec,
-)
-from tercet.model.specs.tensors import NormSpec
-
-# The layer for each kind of spec. Each is made from its spec, its index and a `BuildContext`.
-SUBLAYERS: Mapping[type, Callable[[Any, int, BuildContext], Sublayer]] = {
-    AttentionSpec: Attention,
-    LatentAttentionSpec: LatentAttention,
-    SparseAttentionSpec: SparseAttention,
-    DeltaNetSpec: DeltaNet,
-    MlpSpec: Mlp,
-    MoeSpec: Moe,
-}
+from tercet.model.specs.spec import GatedResidualSpec, LayerSpec, ModelSpec
 
 
 class Decoder:
@@ -68,26 +37,11 @@ class Decoder:
         self.numerics = f"{backend.name} {backend.precision}"
 
         self._spec, self._backend, self._caches = spec, backend, caches
-        build = BuildContext(backend, load, caches, rank, spec.block_size)
         self._embedding, self._head = load.embedding(spec)
-        self._layers = [
-            (
-                _residual_block(
-                    layer.mixer_norm, layer.mixer, layer.mixer_connection, index, build
-                ),
-                _residual_block(
-                    layer.feed_forward_norm,
-                    layer.feed_forward,
-                    layer.feed_forward_connection,
-                    index,
-                    build,
-                ),
-            )
-            for index, layer in enumerate(spec.layers)
-        ]
-        self._join = HyperHead(spec.head_connection, load) if spec.head_connection else None
-        assert spec.norm is not None
-        self._norm = RmsNorm(load.norm(spec.norm))
+        norm, per_layer = spec.embedding_norm, spec.per_layer_embedding
+        self._embedding_norm = RmsNorm(load.norm(norm)) if norm else None
+        self._per_layer_embedding = PerLayerEmbedding(per_layer, load) if per_layer else None
+        self._build_layers(BuildContext(backend, load, caches, rank, spec.block_size))
 
     def allocate_kv(self, num_blocks: int, num_states: int = 0) -> None:
         self._caches.allocate(num_blocks, num_states)
@@ -100,32 +54,50 @@ class Decoder:
 
     def forward(self, batch: ForwardBatch, abandoned: Callable[[], bool] = never) -> Tensor | None:
         context = ForwardContext(batch, self._backend, self._caches)
-        hidden = self._embed(context)
-        for number, (mixer, feed_forward) in enumerate(self._layers, start=1):
-            if abandoned():
-                return None
-            hidden = mixer(hidden, context)
-            if number == len(self._layers):
-                # Every token's cache is in place by now, so only the wanted rows need go on.
-                if not len(wanted := batch.wanted.to(context.device)):
-                    return hidden.new_empty(0, self._spec.hidden_size)
-                hidden = hidden.index_select(0, wanted)
-                context.tokens = context.tokens.index_select(0, wanted)
-            hidden = feed_forward(hidden, context)
-        return self._norm(self._join(hidden) if self._join else hidden)
+        return self._run_layers(self._embed(context), context, abandoned)
 
     def logits(self, hidden: Tensor) -> Tensor:
         scale = self._spec.logit_scale  # It is applied to the input, which is far narrower.
-        logits: Tensor = self._head(hidden if scale == 1 else hidden * scale)
-        return logits
+        return softcap(
+            self._head(hidden if scale == 1 else hidden * scale), self._spec.logit_softcap
+        )
 
     def _embed(self, context: ForwardContext) -> Tensor:
         hidden: Tensor = self._embedding.rows(context.tokens)
+        if self._embedding_norm:
+            hidden = self._embedding_norm(hidden)
         for first, rows in context.batch.embedded:
             hidden[first : first + len(rows)] = rows
         if self._spec.embedding_scale != 1:
             hidden *= self._spec.embedding_scale
-        return hidden[:, None].repeat(1, self._join.streams, 1) if self._join else hidden
+        if self._per_layer_embedding:
+            context.per_layer_embeddings = self._per_layer_embedding(hidden, context.tokens)
+        connection = self._spec.head_connection
+        return hidden[:, None].repeat(1, connection.streams, 1) if connection else hidden
+
+    def _build_layers(self, build: BuildContext) -> None:
+        self._layers = [
+            _blocks(layer, index, build) for index, layer in enumerate(self._spec.layers)
+        ]
+        self._finish = _final_norm(self._spec, build)
+
+    def _run_layers(
+        self, hidden: Tensor, context: ForwardContext, abandoned: Callable[[], bool]
+    ) -> Tensor | None:
+        for number, (mixing, tokenwise) in enumerate(self._layers, start=1):
+            if abandoned():
+                return None
+            for block in mixing:
+                hidden = block(hidden, context)
+            if number == len(self._layers):
+                # Every token's cache is in place by now, so only the wanted rows need go on.
+                if not len(wanted := context.batch.wanted.to(context.device)):
+                    return hidden.new_empty(0, self._spec.hidden_size)
+                hidden = hidden.index_select(0, wanted)
+                context.keep_rows(wanted)
+            for block in tokenwise:
+                hidden = block(hidden, context)
+        return self._finish(hidden)
 
 
 class MultimodalDecoder(Decoder):
@@ -142,28 +114,32 @@ class MultimodalDecoder(Decoder):
         return self._vision_encoder(pixels)
 
 
-def _residual_block(
-    norm_spec: NormSpec,
-    spec: MixerSpec | FeedForwardSpec,
-    connection: HyperConnectionSpec | None,
-    layer: int,
-    build: BuildContext,
-) -> ResidualBlock:
-    """Half of a layer: a sublayer with its norm and its residual connection, fused if it can be."""
-    match spec:
-        case AttentionSpec() if connection is None and is_fusable(spec, build):
-            return fused_attention_block(norm_spec, spec, layer, build)
-        case MlpSpec(activation=activation) if connection is None and activation == SWIGLU:
-            return fused_mlp_block(norm_spec, spec, build)
-    norm_params, sublayer = build.load.norm(norm_spec), SUBLAYERS[type(spec)](spec, layer, build)
-    norm = RmsNorm(norm_params)
-    if connection is None:
-        if (
-            isinstance(sublayer, DeltaNet | Moe)
-            and isinstance(build.backend, FusingBackend)
-            and (block := sublayer.fuse(norm_params, build.backend))
-        ):
-            return block
-        return lambda hidden, context: hidden.add_(sublayer(norm(hidden), context))
-    connect = HyperConnection(connection, build)
-    return lambda streams, context: connect(streams, lambda x: sublayer(norm(x), context))
+def _blocks(
+    spec: LayerSpec, index: int, build: BuildContext
+) -> tuple[list[ResidualBlock], list[ResidualBlock]]:
+    """A layer's blocks in order: those that look at other tokens, and those that don't."""
+    mixer = spec.mixer_norm, spec.mixer, spec.mixer_output_norm, spec.mixer_connection
+    mixing = [residual_block(*mixer, index, build)]
+    if spec.ngram_embedding:
+        mixing.insert(0, NgramEmbedding(spec.ngram_embedding, index, build))
+    around = spec.feed_forward_output_norm, spec.feed_forward_connection
+    tokenwise = [residual_block(spec.feed_forward_norm, spec.feed_forward, *around, index, build)]
+    if spec.per_layer_input:
+        tokenwise.append(PerLayerInput(spec.per_layer_input, index, build))
+    if spec.output_scale:
+        scale = build.load.parameter(spec.output_scale)
+        tokenwise.append(lambda hidden, context: hidden.mul_(scale))
+    return mixing, tokenwise
+
+
+def _final_norm(spec: ModelSpec, build: BuildContext) -> Callable[[Tensor], Tensor]:
+    """It also joins the residual streams, if there are several."""
+    assert spec.norm is not None
+    if isinstance(spec.head_connection, GatedResidualSpec):
+        residual = GatedResidual(spec.norm, spec.head_connection, build)
+        return lambda streams: residual.read(streams)[0]
+    norm = RmsNorm(build.load.norm(spec.norm))
+    if spec.head_connection is None:
+        return norm
+    join = HyperHead(spec.head_connection, build.load)
+    return lambda streams: norm(join(streams))

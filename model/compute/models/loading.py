@@ -15,6 +15,7 @@ from tercet.model.compute.backends.interface import Backend
 from tercet.model.compute.backends.platforms import choose_platform
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.models.decoder import Decoder, MultimodalDecoder
+from tercet.model.compute.models.looped_decoder import LoopedDecoder
 from tercet.model.compute.models.text_encoder import TextEncoder
 from tercet.model.compute.network import Network
 from tercet.model.compute.weights.gguf_view import GgufWeights
@@ -71,7 +72,9 @@ def build_network(
     if spec.text_encoder:
         return TextEncoder(spec, WeightLoader(weights, backend, adapter))
     rank = rank or Rank()
-    network = MultimodalDecoder if spec.vision_encoder else Decoder
+    network = (
+        LoopedDecoder if spec.head_query else MultimodalDecoder if spec.vision_encoder else Decoder
+    )
     return network(
         shard(spec, rank.index, rank.size), WeightLoader(weights, backend, adapter), rank
     )

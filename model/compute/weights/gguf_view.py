@@ -18,6 +18,7 @@ from tercet.model.checkpoint.entries import TensorEntry
 from tercet.model.checkpoint.gguf.tensors import GgufLocation, GgufTensors
 from tercet.model.compute.backends.pages import prefer_huge_pages
 from tercet.model.compute.backends.quantization.blocks import BlockRows
+from tercet.model.compute.weights.disk_table import TablePart
 from tercet.model.compute.weights.mapping import DTYPES, as_index
 from tercet.model.errors import StartupError
 from tercet.model.specs.blocks import BLOCK_TYPES
@@ -98,6 +99,9 @@ class GgufView:
             stored = torch.arange(len(location.rows)) if order is None else order
             values = self._read(stored).view(shape)[index]
         return values.mT if view.is_transposed else values
+
+    def table_part(self) -> TablePart:
+        return TablePart(self.location.entry, self._scale)
 
     def _read(self, rows: Tensor) -> Tensor:
         """These of the location's rows, as transformers would have them."""

@@ -2,19 +2,35 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from tercet.model.checkpoint.lora.adapter import Adapter
 from tercet.model.checkpoint.lora.peft import MERGE_REMEDY
-from tercet.model.compute.backends.interface import Backend, Expert, FusedMoe, Linear, Matrix, Norm
+from tercet.model.compute.backends.interface import (
+    Backend,
+    ExactMatrix,
+    Expert,
+    FusedMoe,
+    Linear,
+    Matrix,
+    Norm,
+)
 from tercet.model.compute.backends.reference.backend import LoopedMoe
+from tercet.model.compute.weights.disk_table import DiskTable, TablePart
 from tercet.model.compute.weights.lora import LoraEmbedding, LoraLinear, LowRankUpdate
 from tercet.model.errors import StartupError
-from tercet.model.specs.spec import MlpSpec, ModelSpec
-from tercet.model.specs.tensors import LinearSpec, NormSpec, ParameterSpec, TensorSpec
+from tercet.model.specs.spec import Integers, MlpSpec, ModelSpec
+from tercet.model.specs.tensors import (
+    AnyNormSpec,
+    DiskTableSpec,
+    LinearSpec,
+    ParameterSpec,
+    TensorSpec,
+    UnweightedNormSpec,
+)
 
 
 class Weights(Protocol):
@@ -22,6 +38,12 @@ class Weights(Protocol):
 
     def __call__(self, tensor: TensorSpec, /) -> Matrix:
         """Nothing is read until the result is sliced."""
+
+
+class _TableMatrix(Protocol):
+    """What a checkpoint's `Weights` give for a `DiskTableSpec`."""
+
+    def table_part(self) -> TablePart: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +59,30 @@ class WeightLoader:
             values += update.product()
         return values.to(self.backend.device).contiguous()
 
-    def norm(self, spec: NormSpec) -> Norm:
-        return Norm(self.parameter(spec.weight).add_(spec.offset), spec.epsilon)
+    def norm(self, spec: AnyNormSpec) -> Norm:
+        if isinstance(spec, UnweightedNormSpec):
+            return Norm(torch.ones(spec.size, device=self.backend.device), spec.epsilon)
+        weight = self.parameter(spec.weight).add_(spec.offset).mul_(spec.multiplier)
+        return Norm(weight, spec.epsilon)
+
+    def exact_linear(self, spec: ParameterSpec) -> Linear:
+        """A layer that is never quantized. Unlike torch's, its bits don't vary with the batch."""
+        linear: Linear = self.backend.linear([ExactMatrix(self.parameter(spec))])
+        return linear
+
+    def integers(self, spec: Integers) -> Tensor:
+        """As int64, on the host."""
+        if isinstance(spec, tuple):
+            return torch.tensor(spec)
+        if (values := self.weights(spec)[:]).dtype != torch.int64:
+            raise StartupError(
+                f"{spec.name} has been rounded from int64 to {values.dtype}: choose another copy "
+                "of the model."
+            )
+        return values.clone()
+
+    def disk_table(self, specs: Sequence[DiskTableSpec]) -> DiskTable:
+        return DiskTable([cast(_TableMatrix, self.weights(spec)).table_part() for spec in specs])
 
     def linear(self, *specs: LinearSpec) -> Linear:
         """One layer for specs that share their inputs. Their outputs come end to end."""

@@ -14,6 +14,7 @@ from tercet.model.compute.backends.quantization.fp8_fp4 import (
     BlockScaledRows,
     scale_values,
 )
+from tercet.model.compute.weights.disk_table import TablePart
 from tercet.model.compute.weights.mapping import DTYPES, as_index, mapped
 from tercet.model.compute.weights.repack import PackedReader
 from tercet.model.specs.precision import Encoding
@@ -82,6 +83,11 @@ class StoredTensor(TensorView):
         else:
             values = mapped(self.entry)[as_index(view.picks)]
         return values.mT if self.is_transposed else values
+
+    def table_part(self) -> TablePart:
+        if self.scaling is None:
+            return TablePart(self.entry)
+        return TablePart(self.entry, float(scale_values(mapped(self.scaling.scales).view(1))))
 
     def block_scaled_rows(self, rows: slice = slice(None)) -> BlockScaledRows:
         """Those rows' codes and scales, in memory of their own."""

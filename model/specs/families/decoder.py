@@ -4,12 +4,14 @@ A family subclasses `DecoderConfig` with its own keys and defaults, and builds i
 methods here. They raise `StartupError` for a config that can't work.
 """
 
-from collections.abc import Callable, Sequence
-from typing import ClassVar, Literal, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, TypeVar
 
 from tercet.model.specs.config_fields import Count, Positive, unusable
 from tercet.model.specs.rope import RopeConfig, RopeSpec, context_length, read_rope
 from tercet.model.specs.spec import (
+    SWIGLU,
+    Activation,
     AttentionSpec,
     FeedForwardSpec,
     Heads,
@@ -21,6 +23,27 @@ from tercet.model.specs.spec import (
 from tercet.model.specs.tensors import NormSpec, Scope
 
 T = TypeVar("T")
+
+
+def text_model(
+    stated: Mapping[str, Any], root: Scope, *, ties_by_default: bool = False
+) -> tuple[dict[str, Any], Scope]:
+    """The config and the tensors of a text model, alone or inside a multimodal one.
+
+    The config keeps the outer `model_type`, and the tensors answer to the names of a model alone.
+    """
+    scope, text = root.with_aliases(_multimodal_names), stated.get("text_config")
+    if not isinstance(text, dict):
+        return dict(stated), scope
+    # transformers ties by the outer config, unless the checkpoint has an output head of its own.
+    is_tied = stated.get("tie_word_embeddings", ties_by_default or text.get("tie_word_embeddings"))
+    is_tied = bool(is_tied) and "lm_head.weight" not in scope
+    return text | {"model_type": stated["model_type"], "tie_word_embeddings": is_tied}, scope
+
+
+def _multimodal_names(name: str) -> Iterator[str]:
+    yield name.replace("model.", "model.language_model.", 1)
+    yield f"language_model.{name}"
 
 
 class DecoderConfig(RopeConfig, frozen=True, kw_only=True):
@@ -88,9 +111,10 @@ class DecoderConfig(RopeConfig, frozen=True, kw_only=True):
         qk_norm: bool = False,
         window: int | None = None,
         is_gated: bool = False,
+        heads: Heads | None = None,
     ) -> AttentionSpec:
-        """Biases are as `attention_bias` says, unless the family says otherwise."""
-        scope, heads, hidden = layer / "self_attn", self.heads(), self.hidden_size
+        """Biases and heads are as the config says, unless the family says otherwise."""
+        scope, heads, hidden = layer / "self_attn", heads or self.heads(), self.hidden_size
         queries, kv = heads.queries * heads.dim, heads.kv * heads.dim
         widths = {"q_proj": 2 * queries if is_gated else queries, "k_proj": kv, "v_proj": kv}
         qkv_bias = self.attention_bias if qkv_bias is None else qkv_bias
@@ -106,6 +130,9 @@ class DecoderConfig(RopeConfig, frozen=True, kw_only=True):
             is_gated=is_gated,
         )
 
+    def activation(self) -> Activation:
+        return SWIGLU
+
     def mlp(
         self,
         scope: Scope,
@@ -119,6 +146,16 @@ class DecoderConfig(RopeConfig, frozen=True, kw_only=True):
             gate=scope.linear({gate: inner}, self.hidden_size, bias=bias),
             up=scope.linear({up: inner}, self.hidden_size, bias=bias),
             down=scope.linear({down: self.hidden_size}, inner, bias=bias),
+            activation=self.activation(),
+        )
+
+    def layer(self, scope: Scope, mixer: MixerSpec, feed_forward: FeedForwardSpec) -> LayerSpec:
+        """A layer's two parts, with the norms and whatever else the family has around them."""
+        return LayerSpec(
+            self.norm(scope, "input_layernorm"),
+            mixer,
+            self.norm(scope, "post_attention_layernorm"),
+            feed_forward,
         )
 
     def model(
@@ -132,13 +169,7 @@ class DecoderConfig(RopeConfig, frozen=True, kw_only=True):
 
         def layer(index: int) -> LayerSpec:
             own = scope / "layers" / index
-            mixer, feed_forward = layer_parts(index, own)
-            return LayerSpec(
-                self.norm(own, "input_layernorm"),
-                mixer,
-                self.norm(own, "post_attention_layernorm"),
-                feed_forward,
-            )
+            return self.layer(own, *layer_parts(index, own))
 
         head = root.embedding("lm_head.weight", *vocabulary)
         return ModelSpec(

@@ -1,10 +1,14 @@
-"""DeepSeek-V3 and R1, and Kimi-K2: multi-head latent attention, and experts routed by groups."""
+"""DeepSeek-V3 and R1: multi-head latent attention, and experts routed by groups.
+
+Kimi-K2, the text model of Kimi-K2.5 and GLM-4.7-Flash are the same network in other sizes.
+"""
 
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from tercet.model.specs.config_fields import Count, Positive, read_fields
+from tercet.model.specs.families.decoder import text_model
 from tercet.model.specs.families.gguf_layout import GgufLayout, GgufMetadata, decoder_layout
 from tercet.model.specs.families.moe import GroupedMoeConfig, NonNegative
 from tercet.model.specs.rope import RopeSpec, read_rope
@@ -49,16 +53,46 @@ class DeepseekV3Config(GroupedMoeConfig, frozen=True, kw_only=True):
         return read_rope(self, self.qk_rope_head_dim)
 
 
-def read_deepseek_v3(stated: Mapping[str, Any], root: Scope) -> ModelSpec:
-    config = read_fields(stated, DeepseekV3Config)
+class Glm4MoeLiteConfig(DeepseekV3Config, frozen=True, kw_only=True):
+    vocab_size: Count = 154880
+    max_position_embeddings: Count = 202752
+    hidden_size: Count = 2048
+    intermediate_size: Count = 10240
+    num_hidden_layers: Count = 47
+    num_attention_heads: Count = 20
+    rms_norm_eps: Positive = 1e-5
+    q_lora_rank: Count | None = 768
+    qk_nope_head_dim: Count = 192
+    v_head_dim: Count = 256
+    num_experts: NonNegative = 64
+    num_experts_per_tok: Count = 4
+    moe_intermediate_size: Count = 1536
+    first_k_dense_replace: NonNegative = 1
+    n_group: Count = 1
+    topk_group: Count = 1
+    routed_scaling_factor: Positive = 1.8
 
+
+def read_deepseek_v3(stated: Mapping[str, Any], root: Scope) -> ModelSpec:
+    return _model(read_fields(stated, DeepseekV3Config), root)
+
+
+def read_kimi_k25(stated: Mapping[str, Any], root: Scope) -> ModelSpec:
+    return read_deepseek_v3(*text_model(stated, root, ties_by_default=True))
+
+
+def read_glm4_moe_lite(stated: Mapping[str, Any], root: Scope) -> ModelSpec:
+    return _model(read_fields(stated, Glm4MoeLiteConfig), root)
+
+
+def _model(config: DeepseekV3Config, root: Scope) -> ModelSpec:
     def layer(index: int, scope: Scope) -> tuple[MixerSpec, FeedForwardSpec]:
-        return _attention(config, scope / "self_attn"), config.feed_forward(index, scope)
+        return latent_attention(config, scope / "self_attn"), config.feed_forward(index, scope)
 
     return config.model(root, layer)
 
 
-def _attention(config: DeepseekV3Config, scope: Scope) -> LatentAttentionSpec:
+def latent_attention(config: DeepseekV3Config, scope: Scope) -> LatentAttentionSpec:
     hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
     latent, unrotated, rope = config.kv_lora_rank, config.qk_nope_head_dim, config.rope()
     query_dim, value_dim = unrotated + rope.dim, config.v_head_dim

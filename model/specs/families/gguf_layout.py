@@ -63,6 +63,8 @@ class GgufLayout:
     root: Names
     # Tensors that a file may hold in place of several, with the rows that each of those takes.
     fused: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    # Prefixes of the tensors that a file may hold, though the network has no use for them.
+    unused: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +94,39 @@ class GgufMetadata:
         mode = _POOLING_MODES.get(self.get("pooling_type", int, 0))
         stated = {"modules": ["Pooling", "Normalize"], "pooling_mode": mode}
         return {"pooling_config": stated} if mode else {}
+
+    def without(self, *keys: str) -> "GgufMetadata":
+        """For keys that a family reads for itself, and that `decoder_layout` would refuse."""
+        return replace(self, values={k: v for k, v in self.values.items() if k not in keys})
+
+    def of_layers(self, key: str, kind: Any = Count) -> list[int]:
+        """A number for each layer, from a list or from one number that they all share."""
+        layers = self._layers
+        if (value := self.get(key, kind | list[kind], None)) is None:
+            raise unusable(f"{key} is missing")
+        values = value if isinstance(value, list) else [value] * layers
+        if len(values) < layers:
+            raise unusable(f"{key} names {len(values)} layers of {layers}")
+        return values
+
+    def layer_types(self, period: int) -> list[str]:
+        """Unless the file says otherwise, all layers but every `period`th have the window."""
+        pattern: int | list[bool] = 1
+        if self.get("attention.sliding_window", int, 0):
+            pattern = self.get("attention.sliding_window_pattern", Count | list[bool], period)
+        if isinstance(pattern, int):
+            pattern = [(layer + 1) % pattern != 0 for layer in range(self._layers)]
+        if len(pattern) < self._layers:
+            raise unusable(f"the pattern of windows names {len(pattern)} layers of {self._layers}")
+        return ["sliding_attention" if slides else "full_attention" for slides in pattern]
+
+    @property
+    def _layers(self) -> int:
+        _check_counts(self)
+        return self.count("block_count")
+
+    def with_values(self, values: Mapping[str, Any]) -> "GgufMetadata":
+        return replace(self, values={**self.values, **values})
 
     def has_tensor(self, *names: str) -> bool:
         """Whether any layer has a tensor with one of these names."""
@@ -158,6 +193,11 @@ _NOTHING: Mapping[str, Any] = {}
 _ROOT = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
 
 
+def plus_one(names: Mapping[str, str]) -> dict[str, Converted]:
+    """For norms whose weights transformers stores less one, and GGUF as they are applied."""
+    return {ours: Converted(name, values="plus_one") for ours, name in names.items()}
+
+
 def mlp_names(module: str, suffix: str = "") -> dict[str, str]:
     return {f"{module}.{part}_proj": f"ffn_{part}{suffix}" for part in ("gate", "up", "down")}
 
@@ -192,7 +232,7 @@ def decoder_layout(
     llama.cpp's RoPE pairs neighbouring values in some families, and transformers' pairs the two
     halves of a head. For those the converter `permutes_rope`: it reorders query and key rows.
     """
-    file = replace(file, values={**file.values, **_common_to_layers(file)})
+    file = file.with_values(_common_to_layers(file))
     usual = _usual_config(file)
     heads, kv_heads = usual["num_attention_heads"], usual["num_key_value_heads"]
     dim, names = usual["head_dim"], dict[str, str | Converted](_LAYER)
@@ -220,10 +260,15 @@ def _common_to_layers(file: GgufMetadata) -> dict[str, Any]:
     return common
 
 
-def _usual_config(file: GgufMetadata) -> dict[str, Any]:
+def _check_counts(file: GgufMetadata) -> None:
     for key, most in _MOST.items():
-        if (count := file.get(key, int, 0)) > most:
+        stated = file.get(key, int | list[int], 0)
+        if (count := max(stated, default=0) if isinstance(stated, list) else stated) > most:
             raise unusable(f"{key} is {count}, and the most that is read is {most}")
+
+
+def _usual_config(file: GgufMetadata) -> dict[str, Any]:
+    _check_counts(file)
     for key in _UNSUPPORTED:
         if file.values.get(key):
             raise unusable(f"{key} is not supported")

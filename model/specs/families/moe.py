@@ -1,14 +1,22 @@
 """What the mixtures of experts share: their keys in config.json, and the ways to store experts."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
 from tercet.model.specs.config_fields import Count, Positive, unusable
 from tercet.model.specs.families.decoder import DecoderConfig
-from tercet.model.specs.spec import ExpertsSpec, FeedForwardSpec, MlpSpec, MoeSpec, RouterSpec
-from tercet.model.specs.tensors import LinearSpec, Scope
+from tercet.model.specs.spec import (
+    Activation,
+    ExpertsSpec,
+    FeedForwardSpec,
+    MlpSpec,
+    MoeSpec,
+    RouterSpec,
+)
+from tercet.model.specs.tensors import LinearSpec, MatrixSpec, Scope
 
 NonNegative = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -37,27 +45,28 @@ class MoeConfig(DecoderConfig, frozen=True, kw_only=True):
         return RouterSpec(scope.parameter(f"{name}.weight", count, self.hidden_size), top_k)
 
     def experts(self, scope: Scope, width: int) -> ExpertsSpec:
-        """Stored one by one under either usual naming, or stacked as transformers holds them."""
-        if "gate_up_proj" in scope:
-            return self._stacked_experts(scope, width)
-        names = (
-            ("w1", "w3", "w2") if "0.w1.weight" in scope else ("gate_proj", "up_proj", "down_proj")
-        )
-        return ExpertsSpec(
-            range(self.expert_count), lambda index: self.mlp(scope / index, width, names=names)
-        )
+        return read_experts(self, scope, self.expert_count, width)
 
-    def _stacked_experts(self, scope: Scope, width: int) -> ExpertsSpec:
-        count, hidden = self.expert_count, self.hidden_size
-        gate_up = scope.matrix("gate_up_proj", count, 2 * width, hidden)
-        down = scope.matrix("down_proj", count, hidden, width)
+
+def read_experts(config: DecoderConfig, scope: Scope, count: int, width: int) -> ExpertsSpec:
+    """Stored one by one under either usual naming, or stacked as transformers holds them."""
+    if "gate_up_proj" in scope:
+        gate_up = scope.matrix("gate_up_proj", count, 2 * width, config.hidden_size)
+        down = scope.matrix("down_proj", count, config.hidden_size, width)
         stacks = gate_up.rows(0, width), gate_up.rows(width, 2 * width), down
+        return stacked_experts(stacks, config.activation())
+    names = ("w1", "w3", "w2") if "0.w1.weight" in scope else ("gate_proj", "up_proj", "down_proj")
+    return ExpertsSpec(range(count), lambda index: config.mlp(scope / index, width, names=names))
 
-        def expert(index: int) -> MlpSpec:
-            gate, up, down = (LinearSpec((stack.expert(index),)) for stack in stacks)
-            return MlpSpec(gate, up, down)
 
-        return ExpertsSpec(range(count), expert)
+def stacked_experts(stacks: Sequence[MatrixSpec], activation: Activation) -> ExpertsSpec:
+    """`stacks` are all the experts' gates, their ups, and their downs."""
+
+    def expert(index: int) -> MlpSpec:
+        gate, up, down = (LinearSpec((stack.expert(index),)) for stack in stacks)
+        return MlpSpec(gate, up, down, activation)
+
+    return ExpertsSpec(range(stacks[0].shape[0]), expert)
 
 
 class GroupedMoeConfig(MoeConfig, frozen=True, kw_only=True):
@@ -68,6 +77,7 @@ class GroupedMoeConfig(MoeConfig, frozen=True, kw_only=True):
     num_experts_per_tok: Count = 8
     moe_intermediate_size: Count
     first_k_dense_replace: NonNegative
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None  # which overrides that
     n_shared_experts: NonNegative = 1
     n_group: Count = 1
     topk_group: Count = 1
@@ -76,7 +86,10 @@ class GroupedMoeConfig(MoeConfig, frozen=True, kw_only=True):
 
     def feed_forward(self, index: int, layer: Scope) -> FeedForwardSpec:
         scope, count, width = layer / "mlp", self.expert_count, self.moe_intermediate_size
-        if index < self.first_k_dense_replace:
+        is_dense = index < self.first_k_dense_replace
+        if self.mlp_layer_types is not None:
+            is_dense = self.of_layer(index, "mlp_layer_types", self.mlp_layer_types) == "dense"
+        if is_dense:
             return self.mlp(scope)
         groups, kept = self.n_group, self.topk_group
         # A group is judged by its two best experts.

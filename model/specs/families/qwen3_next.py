@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from tercet.model.specs.config_fields import Count, Positive, read_fields, unusable
+from tercet.model.specs.families.decoder import text_model
 from tercet.model.specs.families.gguf_layout import (
     Converted,
     GgufLayout,
@@ -53,6 +54,25 @@ class Qwen3NextConfig(Qwen3MoeConfig, frozen=True, kw_only=True):
     shared_expert_intermediate_size: Count = 512
     norm_topk_prob: bool = True
 
+    def has_attention(self, layer: int) -> bool:
+        if self.layer_types is None:
+            return (layer + 1) % self.full_attention_interval == 0
+        return self.of_layer(layer, "layer_types", self.layer_types) != "linear_attention"
+
+    def require_attention(self) -> None:
+        if not any(map(self.has_attention, range(self.num_hidden_layers))):
+            raise unusable("the model has no attention layer")
+
+    def feed_forward(self, index: int, layer: Scope) -> FeedForwardSpec:
+        routed, scope = super().feed_forward(index, layer), layer / "mlp"
+        if not isinstance(routed, MoeSpec):
+            return routed
+        return replace(
+            routed,
+            shared_expert=self.mlp(scope / "shared_expert", self.shared_expert_intermediate_size),
+            shared_expert_gate=scope.parameter("shared_expert_gate.weight", 1, self.hidden_size),
+        )
+
 
 class Qwen35MoeConfig(Qwen3NextConfig, frozen=True, kw_only=True):
     vocab_size: Count = 248320
@@ -70,49 +90,27 @@ class Qwen35Config(Qwen35MoeConfig, frozen=True, kw_only=True):
 
 
 def read_qwen3_next(stated: Mapping[str, Any], root: Scope) -> ModelSpec:
-    return _model(read_fields(stated, Qwen3NextConfig), root, "model")
+    return _model(read_fields(stated, Qwen3NextConfig), root)
 
 
 def read_qwen3_5(stated: Mapping[str, Any], root: Scope) -> ModelSpec:
-    model_type, text = stated["model_type"], stated.get("text_config")
-    if isinstance(text, dict):
-        # transformers ties the embeddings by the outer config.
-        outer = {key: stated[key] for key in ("model_type", "tie_word_embeddings") if key in stated}
-        stated = text | outer
-    config = read_fields(stated, Qwen35MoeConfig if "moe" in model_type else Qwen35Config)
-    is_multimodal = "model.language_model.embed_tokens.weight" in root
-    return _model(config, root, "model.language_model" if is_multimodal else "model")
+    text, scope = text_model(stated, root)
+    kind = Qwen35MoeConfig if "moe" in text["model_type"] else Qwen35Config
+    return _model(read_fields(text, kind), scope)
 
 
-def _model(config: Qwen3NextConfig, root: Scope, body: str) -> ModelSpec:
-    def has_attention(index: int) -> bool:
-        if config.layer_types is None:
-            return (index + 1) % config.full_attention_interval == 0
-        return config.of_layer(index, "layer_types", config.layer_types) == "full_attention"
-
+def _model(config: Qwen3NextConfig, root: Scope) -> ModelSpec:
     def layer(index: int, scope: Scope) -> tuple[MixerSpec, FeedForwardSpec]:
-        feed_forward = _feed_forward(config, index, scope)
-        if has_attention(index):
+        feed_forward = config.feed_forward(index, scope)
+        if config.has_attention(index):
             return config.attention(scope, qk_norm=True, is_gated=True), feed_forward
-        return _delta_net(config, scope / "linear_attn"), feed_forward
+        return delta_net(config, scope / "linear_attn"), feed_forward
 
-    if not any(map(has_attention, range(config.num_hidden_layers))):
-        raise unusable("the model has no attention layer")
-    return config.model(root, layer, body)
-
-
-def _feed_forward(config: Qwen3NextConfig, index: int, layer: Scope) -> FeedForwardSpec:
-    routed, scope = config.feed_forward(index, layer), layer / "mlp"
-    if not isinstance(routed, MoeSpec):
-        return routed
-    return replace(
-        routed,
-        shared_expert=config.mlp(scope / "shared_expert", config.shared_expert_intermediate_size),
-        shared_expert_gate=scope.parameter("shared_expert_gate.weight", 1, config.hidden_size),
-    )
+    config.require_attention()
+    return config.model(root, layer)
 
 
-def _delta_net(config: Qwen3NextConfig, scope: Scope) -> DeltaNetSpec:
+def delta_net(config: Qwen3NextConfig, scope: Scope) -> DeltaNetSpec:
     key_heads, heads = config.linear_num_key_heads, config.linear_num_value_heads
     if heads % key_heads:
         raise unusable(f"{heads} linear value heads can't share {key_heads} key heads evenly")

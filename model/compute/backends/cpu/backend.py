@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tercet.model.compute.backends.composed import compose_linear
 from tercet.model.compute.backends.cpu import library, sparse
@@ -59,6 +60,7 @@ from tercet.model.compute.backends.reference.sparse import SparseKernels
 from tercet.model.specs.spec import BLOCK_SIZE, Activation, Heads
 
 _NO_WINDOW = 2**31 - 1
+_TILE = 8 * BLOCK_SIZE  # as in csrc/kv.h
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +125,7 @@ class NativeBackend:
 
     def prepare(self, metadata: AttentionMetadata) -> NativeMetadata:
         batch, rotation, tokens = metadata.batch, metadata.rotation, len(metadata.batch.positions)
-        sequences, width = batch.block_tables.shape
+        (sequences, width), visible = batch.block_tables.shape, metadata.visible
         check_range("block", batch.block_tables, len(metadata.pool))
         check_range("position", batch.positions, width * BLOCK_SIZE)
         _check_consecutive(batch.positions, batch.query_starts)
@@ -135,17 +137,19 @@ class NativeBackend:
             metadata.pool.data_ptr(),
             *metadata.pool.stride()[:2],
             *(tokens, sequences, width, 0 if rotation is None else rotation.shape[1]),
+            None if visible is None else address_of(visible, tokens, width, dtype=torch.int32),
         )
         return NativeMetadata(struct, metadata)
 
     def attention(self, attention: AttentionParams) -> Callable[[Tensor, NativeMetadata], Tensor]:
         struct, check = _attention_struct(attention), self._metadata_check(attention)
+        inputs, outputs = attention.inputs, attention.outputs
 
         def attend(qkv: Tensor, metadata: NativeMetadata) -> Tensor:
             check(metadata)
             qkv, tokens = qkv.contiguous(), metadata.struct.tokens
-            out = torch.empty(tokens, attention.outputs)
-            address = address_of(qkv, tokens, attention.inputs)
+            out = torch.empty(tokens, outputs)
+            address = address_of(qkv, tokens, inputs)
             self._context.run("attention", struct, metadata.struct, address, out.data_ptr())
             return out
 
@@ -184,8 +188,8 @@ class NativeBackend:
         return partial(add_mlp, norm, gate, up, down)
 
     def delta_net_block(
-        self, norm: Norm, qkvz: Linear, params: DeltaNetParams, output: Linear
-    ) -> Callable[[Tensor, StateMetadata], None] | None:
+        self, norm: Norm | None, qkvz: Linear, params: DeltaNetParams, output: Linear
+    ) -> Callable[[Tensor, StateMetadata, Tensor], None] | None:
         if (
             isinstance(qkvz, NativeLinear)
             and isinstance(output, NativeLinear)
@@ -195,8 +199,8 @@ class NativeBackend:
         return None
 
     def moe_block(
-        self, norm: Norm, router: RouterParams, experts: FusedMoe, shared: MlpLayers | None
-    ) -> Callable[[Tensor], None] | None:
+        self, norm: Norm | None, router: RouterParams, experts: FusedMoe, shared: MlpLayers | None
+    ) -> Callable[[Tensor, Tensor], None] | None:
         if not isinstance(experts, NativeMoe):
             return None
         if shared is None:
@@ -251,6 +255,9 @@ def _attention_struct(attention: AttentionParams) -> library.AttentionParams:
     scale = heads.dim**-0.5 if attention.scale is None else attention.scale
     if heads.queries % heads.kv or not 0 <= latent <= heads.dim or not scale > 0:
         raise ValueError(f"no attention has {heads}, a latent of {latent} and a scale of {scale}")
+    table, (bias_dim, extent) = None, attention.bias_shape
+    if attention.position_bias is not None:
+        table = functional.pad(attention.position_bias.flip(1), (_TILE, _TILE)).contiguous()
     struct = library.AttentionParams(
         *(attention.layer, heads.queries, heads.kv, heads.dim),
         min(attention.window or _NO_WINDOW, _NO_WINDOW),
@@ -260,8 +267,12 @@ def _attention_struct(attention: AttentionParams) -> library.AttentionParams:
         norm_struct(attention.key_norm, heads.dim),
         None if sinks is None else address_of(sinks, heads.queries),
         attention.is_gated,
+        norm_struct(attention.value_norm, heads.dim),
+        *(attention.reads_only, attention.has_token_sinks),
+        None if table is None else address_of(table, bias_dim, extent + 2 * _TILE),
+        *(bias_dim, extent),
     )
-    struct.source = attention  # This keeps the norms' weights and the sinks alive.
+    struct.source = attention, table  # This keeps alive all that the struct points into.
     return struct
 
 

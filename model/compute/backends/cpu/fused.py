@@ -39,12 +39,12 @@ def _unquantized(
 
 
 class DeltaNetBlock:
-    """hidden += output(delta_net(qkvz(x), x)), where x = norm(hidden)"""
+    """out += output(delta_net(qkvz(x), x)), where x = norm(hidden)"""
 
     def __init__(
         self,
         context: KernelContext,
-        norm: Norm,
+        norm: Norm | None,
         qkvz: NativeLinear,
         params: DeltaNetParams,
         output: NativeLinear,
@@ -70,13 +70,14 @@ class DeltaNetBlock:
             address_of(params.decay_rates, heads),
             address_of(params.dt_bias, heads),
             norm_struct(params.norm, spec.value_dim),
+            spec.gate_is_sigmoid,
         )
         self._arguments = (
             norm_struct(norm, hidden),
             *(qkvz.struct, beta_and_dt.struct, struct, output.struct),
         )
 
-    def __call__(self, hidden: Tensor, metadata: StateMetadata) -> None:
+    def __call__(self, hidden: Tensor, metadata: StateMetadata, out: Tensor) -> None:
         conv, recurrent, batch = metadata.conv_states, metadata.recurrent_states, metadata.batch
         assert batch.states is not None
         tokens, sequences = len(batch.positions), len(batch.states)
@@ -93,17 +94,17 @@ class DeltaNetBlock:
             address_of(recurrent[0], *self._recurrent_shape),
             *(conv.stride(0), recurrent.stride(0), tokens, sequences),
         )
-        address = address_of(hidden, tokens, self._hidden)
-        self._context.run("delta_net_block", *self._arguments, step, address)
+        addresses = (address_of(rows, tokens, self._hidden) for rows in (hidden, out))
+        self._context.run("delta_net_block", *self._arguments, step, *addresses)
 
 
 class MoeBlock:
-    """hidden += routed experts(x) + shared expert(x), where x = norm(hidden)"""
+    """out += routed experts(x) + shared expert(x), where x = norm(hidden)"""
 
     def __init__(
         self,
         context: KernelContext,
-        norm: Norm,
+        norm: Norm | None,
         router: RouterParams,
         experts: NativeMoe,
         shared: NativeMoe | None,
@@ -120,17 +121,19 @@ class MoeBlock:
         ):
             raise ValueError("the router's groups or the shared expert don't fit the experts")
         self._context, self._hidden = context, hidden
-        self._sources = router.selection_bias, logits, experts, shared
+        self._sources = router, logits, experts, shared
         struct = library.Router(
             logits.struct,
             None if router.selection_bias is None else address_of(router.selection_bias, count),
             *(count, spec.top_k, spec.num_groups, spec.top_groups),
             *(get_args(Scoring).index(spec.scoring), spec.renormalize, spec.scale),
+            norm_struct(router.norm, hidden),
+            None if router.expert_scales is None else address_of(router.expert_scales, count),
         )
         own_shared = ctypes.pointer(shared.struct) if shared else None
         self._arguments = norm_struct(norm, hidden), struct, experts.struct, own_shared
 
-    def __call__(self, hidden: Tensor) -> None:
+    def __call__(self, hidden: Tensor, out: Tensor) -> None:
         tokens = hidden.shape[0]
-        address = address_of(hidden, tokens, self._hidden)
-        self._context.run("moe_block", *self._arguments, tokens, address)
+        addresses = (address_of(rows, tokens, self._hidden) for rows in (hidden, out))
+        self._context.run("moe_block", *self._arguments, tokens, *addresses)

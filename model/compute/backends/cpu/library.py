@@ -70,7 +70,14 @@ class Linear(Structure):
 
 
 class Activation(Structure):
-    _fields_ = (("limit", c_float), ("alpha", c_float), ("offset", c_float))
+    _fields_ = (
+        ("limit", c_float),
+        ("alpha", c_float),
+        ("offset", c_float),
+        ("cubic", c_float),
+        ("gate_softcap", c_float),
+        ("up_softcap", c_float),
+    )
 
 
 class Expert(Structure):
@@ -79,6 +86,10 @@ class Expert(Structure):
 
 class FusedMoe(Structure):
     _fields_ = (("experts", POINTER(Expert)), ("count", c_int32), ("activation", Activation))
+
+
+class Norm(Structure):
+    _fields_ = (("weight", c_void_p), ("epsilon", c_float))
 
 
 class Router(Structure):
@@ -92,11 +103,9 @@ class Router(Structure):
         ("scoring", c_int32),
         ("renormalize", c_int32),
         ("scale", c_float),
+        ("norm", Norm),
+        ("expert_scales", c_void_p),
     )
-
-
-class Norm(Structure):
-    _fields_ = (("weight", c_void_p), ("epsilon", c_float))
 
 
 class AttentionParams(Structure):
@@ -112,6 +121,12 @@ class AttentionParams(Structure):
         ("key_norm", Norm),
         ("sinks", c_void_p),
         ("is_gated", c_int32),
+        ("value_norm", Norm),
+        ("reads_only", c_int32),
+        ("has_token_sinks", c_int32),
+        ("bias_table", c_void_p),
+        ("bias_dim", c_int32),
+        ("bias_extent", c_int32),
     )
 
 
@@ -128,6 +143,7 @@ class AttentionMetadata(Structure):
         ("sequences", c_int32),
         ("table_width", c_int32),
         ("rotated", c_int32),
+        ("visible", c_void_p),
     )
 
 
@@ -143,6 +159,7 @@ class DeltaNet(Structure):
         ("decay_rates", c_void_p),
         ("dt_bias", c_void_p),
         ("norm", Norm),
+        ("gate_is_sigmoid", c_int32),
     )
 
 
@@ -255,9 +272,9 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
         (
             library.delta_net_block,
             c_bool,
-            (context, norm, linear, linear, delta_net, linear, state_step, data),
+            (context, norm, linear, linear, delta_net, linear, state_step, data, data),
         ),
-        (library.moe_block, c_bool, (context, norm, router, moe, moe, c_int32, data)),
+        (library.moe_block, c_bool, (context, norm, router, moe, moe, c_int32, data, data)),
         (
             library.sparse_attention,
             c_bool,

@@ -8,6 +8,7 @@ A KV block of one layer is [tokens, keys or values, heads, dim]. The Triton kern
 layout, which lets a reference kernel replace one of them for a single layer.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -254,8 +255,22 @@ def add_mlp(norm: Norm, gate: Linear, up: Linear, down: Linear, hidden: Tensor) 
 
 
 def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-    return (up + activation.offset) * gate * torch.sigmoid(activation.alpha * gate)
+    if activation.limit < math.inf:
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    argument = gate.square().mul_(activation.cubic).add_(1).mul_(gate) if activation.cubic else gate
+    up = softcap(up + activation.offset if activation.offset else up, activation.up_softcap)
+    return (
+        sigmoid(argument * activation.alpha).mul_(softcap(gate, activation.gate_softcap)).mul_(up)
+    )
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """On a CPU torch's own rounds a tensor's last few values differently, so bits vary by batch."""
+    return x.sigmoid() if x.is_cuda else x.neg().exp_().add_(1).reciprocal_()
+
+
+def softcap(x: Tensor, cap: float | None) -> Tensor:
+    return x.div(cap).tanh_().mul_(cap) if cap else x
 
 
 def _apply_rope(heads: Tensor, rotation: Tensor | None) -> Tensor:
@@ -271,14 +286,17 @@ def _paged_attention(
     attention: AttentionParams, dtype: torch.dtype, qkv: Tensor, metadata: AttentionMetadata
 ) -> Tensor:
     heads, batch = attention.heads, metadata.batch
-    sizes = [heads.queries, heads.kv, 0 if attention.latent else heads.kv]
-    q, k, v = torch.split(qkv.view(len(qkv), sum(sizes), heads.dim), sizes, dim=1)
+    widths = attention.input_widths
+    q, k, v, bias_vectors, sinks = qkv.split_with_sizes(widths, dim=1)
+    q, k, v = (x.view(len(x), x.shape[1] // heads.dim, heads.dim) for x in (q, k, v))
     q = _apply_rope(rms_norm(q, attention.query_norm), metadata.rotation)
     k = _apply_rope(rms_norm(k, attention.key_norm), metadata.rotation)
-    kv = torch.stack([k] if attention.latent else [k, v], dim=1).to(dtype)
-    pool = torch.unflatten(
-        metadata.pool[:, attention.layer].view(dtype), 1, (BLOCK_SIZE, *kv.shape[1:])
-    )
+    parts = [k] if attention.latent else [k, rms_norm(v, attention.value_norm)]
+    kv = torch.stack(parts, dim=1).to(dtype)
+    # A layer's place in a block may be larger than its KV, where layers differ in their heads.
+    shape = (BLOCK_SIZE, len(parts), heads.kv, heads.dim)
+    stored = metadata.pool[:, attention.layer].view(dtype)[:, : math.prod(shape)]
+    pool = torch.unflatten(stored, 1, shape)
     spans = [slice(*ends) for ends in pairwise(batch.query_starts.tolist())]
     sequences = [
         (span, batch.positions[span], table)
@@ -286,28 +304,47 @@ def _paged_attention(
         if span.stop > span.start
     ]
     # All writes come first, because a sequence may read a block that another fills in this step.
-    for span, positions, table in sequences:
+    for span, positions, table in () if attention.reads_only else sequences:
         pool[table[positions // BLOCK_SIZE], positions % BLOCK_SIZE] = kv[span]
     out = q.new_empty(len(q), heads.queries, attention.latent or heads.dim)
     for span, positions, table in sequences:
         window = attention.window or int(positions[-1]) + 1
         key_positions = torch.arange(max(0, int(positions[0]) - window + 1), int(positions[-1]) + 1)
-        stored = pool[table[key_positions // BLOCK_SIZE], key_positions % BLOCK_SIZE].float()
+        blocks, places = key_positions // BLOCK_SIZE, key_positions % BLOCK_SIZE
+        stored = pool[table[blocks], places].float()
         keys, values = stored[:, 0], stored[:, -1, :, : attention.latent]
         distance = positions[:, None] - key_positions
-        out[span] = _attend(attention, q[span], keys, values, (distance >= 0) & (distance < window))
+        visible = (distance >= 0) & (distance < window)
+        if metadata.visible is not None:
+            visible &= (metadata.visible[span, blocks] >> places & 1).bool()
+        mask = torch.where(visible, 0.0, -torch.inf)
+        if attention.position_bias is not None:
+            vectors = bias_vectors[span].view(len(positions), heads.queries, -1)
+            mask = mask + _position_bias(vectors, attention.position_bias, distance)
+        own_sinks = None if attention.sinks is None else attention.sinks[:, None]
+        if attention.has_token_sinks:
+            own_sinks = sinks[span].T
+        out[span] = _attend(q[span], keys, values, mask, own_sinks, attention.scale)
     return out.flatten(1)
 
 
-def _attend(attention: AttentionParams, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    """`q`, `k`, `v` and the result are [tokens, heads, width]. `visible` is [queries, keys]."""
+def _position_bias(vectors: Tensor, table: Tensor, distance: Tensor) -> Tensor:
+    """From [queries, heads, width] and [queries, keys] to [heads, queries, keys]."""
+    by_distance = functional.pad(vectors.transpose(0, 1) @ table, (0, 1))
+    return by_distance.take_along_dim(distance.clamp(0, table.shape[1])[None], dim=2)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Tensor | None, scale: float | None
+) -> Tensor:
+    """`q`, `k`, `v` and the result are [tokens, heads, width].
+
+    `mask` is added to the logits, [heads, queries, keys]. `sinks` is [heads, queries or 1].
+    """
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    mask = visible
-    if attention.sinks is not None:  # A sink is one more key, with a fixed logit and a zero value.
+    if sinks is not None:  # A sink is one more key, with a fixed logit and a zero value.
         k, v = (functional.pad(x, (0, 0, 0, 1)) for x in (k, v))
-        mask = torch.where(visible, 0.0, -torch.inf).expand(q.shape[1], -1, -1)
-        mask = torch.cat([mask, attention.sinks[:, None, None].expand(-1, len(visible), 1)], dim=2)
-    out = functional.scaled_dot_product_attention(
-        q, k, v, mask, scale=attention.scale, enable_gqa=True
-    )
+        rows = q.shape[1:3]
+        mask = torch.cat([mask.expand(*rows, -1), sinks[:, :, None].expand(*rows, 1)], dim=2)
+    out = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
     return out[0].transpose(0, 1)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tercet.model.compute.kv_cache.allocator import Table
+from tercet.model.compute.layers.context import ForwardContext
 from tercet.model.compute.layers.rotary import Rotary
 from tercet.model.compute.layers.sparse_attention.metadata import (
     Groups,
@@ -17,6 +18,7 @@ from tercet.model.compute.layers.sparse_attention.metadata import (
     rotation_at,
 )
 from tercet.model.compute.network import ForwardBatch
+from tercet.model.specs.spec import BLOCK_SIZE
 
 Integers = NDArray[np.int64]
 
@@ -25,7 +27,6 @@ _SCORES_AT_ONCE = 1 << 22
 
 class PackedMetadata(SparseMetadata):
     def __init__(self, batch: ForwardBatch, block_size: int, device: torch.device) -> None:
-        assert batch.states is not None, "every sequence needs a slot"
         super().__init__(batch, block_size, device)
         self._tables = _integers(batch.block_tables)
         lengths = np.diff(_integers(batch.query_starts))
@@ -33,13 +34,21 @@ class PackedMetadata(SparseMetadata):
         # The rest have a value for each token.
         self._positions = _integers(batch.positions)
         self._sequences = np.repeat(np.arange(len(lengths)), lengths)
-        self._slots = _integers(batch.states)[self._sequences]
         firsts = (lengths.cumsum() - lengths)[self._sequences]
         self._before = np.arange(len(self._positions)) - firsts
         self._after = lengths[self._sequences] - 1 - self._before
 
+    def token_rows(self, table: Table) -> Tensor:
+        """Each token's own row, in a table that has one for every position."""
+        return self._once(
+            ("token_rows", table.spec),
+            lambda: self._tensor(self._rows(table, self._sequences, self._positions)),
+        )
+
     def _ring_access(self, ring: Table, rate: int) -> RingAccess:
-        size, first_rows = ring.spec.rows, self._slots * ring.pitch
+        assert self._batch.states is not None, "every sequence needs a slot"
+        slots = _integers(self._batch.states)[self._sequences]
+        size, first_rows = ring.spec.rows, slots * ring.pitch
         readers, ages = self._group_ends(rate)[:, None], np.arange(size)
         positions = self._positions[readers] - ages
         rows = np.where(positions < 0, -1, first_rows[readers] + positions % size)
@@ -91,6 +100,13 @@ class PackedMetadata(SparseMetadata):
 
     def _tensor(self, values: Integers) -> Tensor:
         return torch.from_numpy(values).to(self._device)
+
+
+def packed_metadata(context: ForwardContext) -> PackedMetadata:
+    """For the layers that run only on a CPU, all of which have blocks of the usual size."""
+    return context.once(
+        PackedMetadata, lambda: PackedMetadata(context.batch, BLOCK_SIZE, context.device)
+    )
 
 
 def _integers(tensor: Tensor) -> Integers:

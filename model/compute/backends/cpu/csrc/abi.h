@@ -29,9 +29,9 @@ struct Linear {
   const int32_t* input_order;  // the input that each stored column multiplies, or null; only for blocks
 };
 
-// (up + offset) * gate * sigmoid(alpha * gate), once gate and |up| are capped at `limit`.
+// `Activation` in specs/spec.py gives the formula.
 struct Activation {
-  float limit, alpha, offset;
+  float limit, alpha, offset, cubic, gate_softcap, up_softcap;
 };
 
 // Within a layer, all the gates and ups have one shape and precision, and so do all the downs.
@@ -45,6 +45,11 @@ struct FusedMoe {
   Activation activation;
 };
 
+struct Norm {
+  const float* weight;  // null for no normalization
+  float epsilon;
+};
+
 enum class Scoring : int32_t { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
 
 struct Router {
@@ -54,11 +59,8 @@ struct Router {
   Scoring scoring;
   int32_t renormalize;
   float scale;
-};
-
-struct Norm {
-  const float* weight;  // null for no normalization
-  float epsilon;
+  Norm norm;                   // of the router's input, if that is not the experts' own
+  const float* expert_scales;  // [experts]: each multiplies its expert's weight; or null
 };
 
 struct Attention {
@@ -69,6 +71,13 @@ struct Attention {
   Norm query_norm, key_norm;
   const float* sinks;  // [query_heads], or null
   int32_t is_gated;    // Each query head is followed by a sigmoid gate for its output.
+  Norm value_norm;
+  int32_t reads_only;       // Only queries are given, and another layer has stored the KV.
+  int32_t has_token_sinks;  // Each token brings its own sinks.
+  // For a relative position bias, or null: [bias_dim, TILE + bias_extent + TILE]. The middle of a row runs from
+  // the greatest distance down to 0, and the rest is zeros.
+  const float* bias_table;
+  int32_t bias_dim, bias_extent;
 };
 
 struct Step {
@@ -80,6 +89,7 @@ struct Step {
   int64_t block_stride, layer_stride;  // in bytes
   int32_t tokens, sequences, table_width;
   int32_t rotated;  // how many of a head's first dimensions RoPE turns
+  const uint32_t* visible;  // [tokens, table_width]: a bit for each position that a token may attend to; or null
 };
 
 struct DeltaNet {
@@ -88,6 +98,7 @@ struct DeltaNet {
   const float* convolution;  // [taps, channels]
   const float *decay_rates, *dt_bias;  // [value_heads]
   Norm norm;
+  int32_t gate_is_sigmoid;  // Otherwise the output's gate is SiLU.
 };
 
 // A step, for a layer whose state lies in slots.

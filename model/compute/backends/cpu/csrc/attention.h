@@ -133,15 +133,23 @@ class PagedAttention {
   size_t query_index(int head, int token) const { return (size_t(head) * metadata_.tokens + token) * group_; }
   float* output_of(size_t query) const { return outputs_ + query * softmax_size_; }
 
-  // A token's row of `qkv` has its queries, each with its gate if there are gates, then its keys and its values.
-  const float* query_of(const float* qkv, int token, int head) const {
-    const int each = attention_.is_gated ? 2 : 1;
-    const int heads = each * attention_.query_heads + (widths_.latent ? 1 : 2) * attention_.kv_heads;
-    return qkv + (size_t(token) * heads + each * head) * attention_.head_dim;
+  // A token's row of `qkv` is as `AttentionParams.inputs` describes. This much of it is queries, gates, keys and values.
+  int heads_width() const {
+    const int kv = attention_.reads_only ? 0 : (widths_.latent ? 1 : 2) * attention_.kv_heads;
+    return ((attention_.is_gated ? 2 : 1) * attention_.query_heads + kv) * attention_.head_dim;
   }
 
-  void norm_and_rope(const float* head, const Norm& norm, int token, float* out) const {
-    const int dim = attention_.head_dim, rotated = metadata_.rotated, half = rotated / 2;
+  const float* query_of(const float* qkv, int token, int head) const {
+    const size_t width = heads_width() + attention_.query_heads * (attention_.bias_dim + attention_.has_token_sinks);
+    return qkv + token * width + (attention_.is_gated ? 2 : 1) * head * attention_.head_dim;
+  }
+
+  const float* bias_of(const float* qkv, int token, int head) const {
+    return query_of(qkv, token, 0) + heads_width() + head * attention_.bias_dim;
+  }
+
+  void norm_and_rope(const float* head, const Norm& norm, int token, int rotated, float* out) const {
+    const int dim = attention_.head_dim, half = rotated / 2;
     const float scale = norm.weight ? 1 / std::sqrt(sum_of_squares(head, dim) / dim + norm.epsilon) : 1;
     auto normalized = [&](int i, int left) {
       const Floats x = load_tail(head + i, left);
@@ -158,12 +166,15 @@ class PagedAttention {
     }
   }
 
-  void store_query(size_t index, const float* query, int position) const {
+  void store_query(size_t index, const float* query, int token, const float* bias) const {
+    const int position = metadata_.positions[token];
+    const uint32_t* visible = metadata_.visible ? metadata_.visible + size_t(token) * metadata_.table_width : nullptr;
     Operand* vector = vectors_ + index * widths_.key;
     const int split = widths_.value;
     const float scale = Block::encode_by_norm(query, split, vector);
     const float rest = widths_.latent ? Block::encode_by_norm(query + split, widths_.key - split, vector + split) : 0;
-    queries_[index] = {scale * (attention_.scale * LOG2_E), rest / scale, first_visible(position), position + 1};
+    queries_[index] = {scale * (attention_.scale * LOG2_E), rest / scale, first_visible(position), position + 1,
+                       visible, bias};
   }
 
   void store_token(int token, const float* qkv, float* buffer) const {
@@ -173,21 +184,22 @@ class PagedAttention {
     Element* encoded = reinterpret_cast<Element*>(value + widths_.key);
     std::fill(value + dim, value + widths_.key, 0.f);
     const auto prepare = [&](const float* query_or_key, const Norm& norm) {
-      norm_and_rope(query_or_key, norm, token, buffer);
+      norm_and_rope(query_or_key, norm, token, metadata_.rotated, buffer);
       std::fill(buffer + dim, buffer + widths_.key, 0.f);
       Block::spread_outliers(buffer, widths_.key);
     };
     for (int head = 0; head < attention_.kv_heads; head++) {
       for (int member = 0; member < group_; member++) {
         prepare(query_of(qkv, token, head * group_ + member), attention_.query_norm);
-        store_query(query_index(head, token) + member, buffer, position);
+        store_query(query_index(head, token) + member, buffer, token, bias_of(qkv, token, head * group_ + member));
       }
+      if (attention_.reads_only) continue;
       const Block target = block(tables_[token], head, position);
       prepare(keys + head * dim, attention_.key_norm);
       if (widths_.latent) {
         target.write_latent(position % BLOCK, buffer, encoded);
       } else {
-        std::copy_n(keys + (attention_.kv_heads + head) * dim, dim, value);
+        norm_and_rope(keys + (attention_.kv_heads + head) * dim, attention_.value_norm, token, 0, value);
         target.write(position % BLOCK, buffer, value, encoded);
       }
     }
@@ -199,10 +211,16 @@ class PagedAttention {
     Tile<Element> tile;
     tile.start = std::max(index * TILE, queries[0].first / BLOCK * BLOCK);
     tile.length = std::min((index + 1) * TILE, queries[task.rows - 1].end) - tile.start;
+    bool is_any_chosen = false;
     for (int b = 0; b * BLOCK < tile.length; b++) {
       tile.blocks[b] = block(task.table, task.head, tile.start + b * BLOCK);
       tile.values[b] = tile.blocks[b].values();
+      uint32_t chosen = !metadata_.visible;
+      for (int row = 0; row < task.rows && !chosen; row++) chosen = queries[row].visible[tile.start / BLOCK + b];
+      tile.is_skipped[b] = !chosen;
+      is_any_chosen |= chosen != 0;
     }
+    if (!is_any_chosen) tile.length = 0;
     return tile;
   }
 
@@ -218,8 +236,10 @@ class PagedAttention {
   Prefetcher<TILE_BLOCKS> prefetch_from(const Tile<Element>& tile, int calls) const {
     Prefetcher<TILE_BLOCKS> prefetcher{};
     if (tile.length <= 0) return prefetcher;
-    for (int b = 0; b < TILE_BLOCKS; b++)
-      prefetcher.streams[b] = tile.blocks[std::min(b, (tile.length - 1) / BLOCK)].data;
+    int count = 0;
+    for (int b = 0; b * BLOCK < tile.length; b++)
+      if (!tile.is_skipped[b]) prefetcher.streams[count++] = tile.blocks[b].data;
+    std::fill(prefetcher.streams + count, prefetcher.streams + TILE_BLOCKS, prefetcher.streams[count - 1]);
     prefetcher.step = ceil_div(Block::bytes(widths_), calls);
     return prefetcher;
   }
@@ -238,7 +258,7 @@ class PagedAttention {
       for (int row = 0; row < task.rows; row += ROWS)
         with_constant<ROWS>(task.rows - row, [&](auto rows) {
           const size_t query = task.first_query + row;
-          TileAttention<Element, decltype(rows)::value>(tile, widths_, prefetcher)
+          TileAttention<Element, decltype(rows)::value>(attention_, tile, widths_, prefetcher)
               .run(queries_ + query, vectors_ + query * widths_.key, task.results + row * softmax_size_);
         });
     }
@@ -247,9 +267,10 @@ class PagedAttention {
   void finish(int token, const float* qkv, float* out) const {
     const int dim = widths_.latent ? attention_.latent : attention_.head_dim;
     out += size_t(token) * attention_.query_heads * dim;
+    const float* sinks = attention_.has_token_sinks ? bias_of(qkv, token, attention_.query_heads) : attention_.sinks;
     for (int head = 0; head < attention_.query_heads; head++, out += dim) {
       const OnlineSoftmax result{output_of(query_index(head / group_, token) + head % group_)};
-      const float sink_factor = attention_.sinks ? result.merge_stats(attention_.sinks[head] * LOG2_E, 1).ours : 1;
+      const float sink_factor = sinks ? result.merge_stats(sinks[head] * LOG2_E, 1).ours : 1;
       const float factor = sink_factor / result.weight_sum();
       for (int d = 0; d < dim; d += LANES) {
         Floats attended = load(result.sum() + d) * factor;

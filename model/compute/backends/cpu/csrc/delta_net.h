@@ -194,7 +194,8 @@ class GatedDeltaNet {
     const float scale = 1 / std::sqrt(sum_of_squares(x, dim) / dim + net_.norm.epsilon);
     for (int d = 0, left = dim; left > 0; d += LANES, left -= LANES) {
       const Floats normalized = load_tail(x + d, left) * scale * load_tail(net_.norm.weight + d, left);
-      store_tail(x + d, normalized * silu(load_tail(gate + d, left)), left);
+      const Floats gates = load_tail(gate + d, left);
+      store_tail(x + d, normalized * (net_.gate_is_sigmoid ? sigmoid(gates) : silu(gates)), left);
     }
   }
 

@@ -193,8 +193,10 @@ EXPORT bool mlp_block(Engine* context, const Norm* norm, const Linear* gate, con
   });
 }
 
+// This block and the next add their result to `out`, which may be `hidden`.
 EXPORT bool delta_net_block(Engine* context, const Norm* norm, const Linear* qkvz, const Linear* beta_and_dt,
-                            const DeltaNet* net, const Linear* output, const StateStep* step, float* hidden) {
+                            const DeltaNet* net, const Linear* output, const StateStep* step, const float* hidden,
+                            float* out) {
   return catch_out_of_memory([&] {
     const int tokens = step->tokens;
     const float* projected = project_rows(*context, *qkvz, *norm, hidden, tokens, context->qkv);
@@ -203,16 +205,17 @@ EXPORT bool delta_net_block(Engine* context, const Norm* norm, const Linear* qkv
     float* mixed = context->attended.take<float>(size_t(tokens) * inner.width);
     GatedDeltaNet(context->threads, *net, *step, projected, rates, context->convolved).run(mixed);
     inner.encode_all(context->threads, mixed);
-    project(context->threads, *output, inner, Write::ADD, hidden);
+    project(context->threads, *output, inner, Write::ADD, out);
   });
 }
 
 // `shared` is the shared expert, as a layer of one expert, or null.
 EXPORT bool moe_block(Engine* context, const Norm* norm, const Router* router, const FusedMoe* moe,
-                      const FusedMoe* shared, int tokens, float* hidden) {
+                      const FusedMoe* shared, int tokens, const float* hidden, float* out) {
   return catch_out_of_memory([&] {
     const size_t width = router->logits.outputs, top_k = router->top_k, room = router->experts + router->groups;
-    float* logits = project_rows(*context, router->logits, *norm, hidden, tokens, context->logits);
+    const Norm& router_norm = router->norm.weight ? router->norm : *norm;
+    float* logits = project_rows(*context, router->logits, router_norm, hidden, tokens, context->logits);
     float* choice_scores = context->choice_scores.take<float>(context->threads.count() * room);
     int32_t* ids = context->topk_ids.take<int32_t>(tokens * top_k);
     float* weights = context->topk_weights.take<float>(tokens * top_k);
@@ -225,14 +228,14 @@ EXPORT bool moe_block(Engine* context, const Norm* norm, const Router* router, c
                        shared_inputs = inputs_of((shared ? shared : moe)->experts->gate, context->inner, tokens);
     inputs.encode_all(context->threads, hidden, *norm);
     if (shared) shared_inputs.encode_all(context->threads, hidden, *norm);
-    add_experts(*context, *moe, inputs, ids, weights, top_k, hidden);
+    add_experts(*context, *moe, inputs, ids, weights, top_k, out);
     if (!shared) return;
     const bool has_gate = router->logits.outputs > router->experts;
     for (int t = 0; t < tokens; t++) {
       ids[t] = 0;
       weights[t] = has_gate ? sigmoid(logits[t * width + router->experts]) : 1;
     }
-    add_experts(*context, *shared, shared_inputs, ids, weights, 1, hidden);
+    add_experts(*context, *shared, shared_inputs, ids, weights, 1, out);
   });
 }
 

@@ -40,14 +40,20 @@ inline void project(ThreadPool& threads, const Linear& linear, const PackedInput
   threads.parallel_for(tasks.count(), [&](int i) { project_task(linear, inputs, tasks[i], write, out); });
 }
 
-constexpr Activation SWIGLU{INFINITY, 1, 0};
+constexpr Activation SWIGLU{INFINITY, 1, 0, 0, 0, 0};
+
+// cap * tanh(x / cap), or x where there is no cap.
+INLINE Floats softcap(Floats x, float cap) { return cap ? (sigmoid(x * (2 / cap)) - 0.5f) * (2 * cap) : x; }
 
 INLINE Floats activate(Floats gate, Floats up, Activation activation) {
   const Floats limit = splat(activation.limit);
   // At the lower bound the result is nearly 0 already, and exp2 stays within its range.
-  gate = max(splat(-80 / activation.alpha), min(limit, gate));
+  const Floats least = splat(-80 / activation.alpha);
+  gate = max(least, min(limit, gate));
   up = max(-limit, min(limit, up)) + activation.offset;
-  return up * (gate / (1 + exp2(gate * (activation.alpha * -LOG2_E))));
+  const Floats argument = activation.cubic ? max(least, gate + gate * gate * gate * activation.cubic) : gate;
+  return softcap(up, activation.up_softcap) *
+         (softcap(gate, activation.gate_softcap) / (1 + exp2(argument * (activation.alpha * -LOG2_E))));
 }
 
 // One group of activate(gate(inputs), up(inputs)), encoded for the next matmul while it is in cache.

@@ -57,4 +57,6 @@ inline void route(const Router& router, float* logits, float* scratch, int32_t* 
     sum += topk_weights[k] = logits[topk_ids[k]];
   }
   for (int k = 0; k < router.top_k; k++) topk_weights[k] *= router.renormalize ? router.scale / sum : router.scale;
+  if (router.expert_scales)
+    for (int k = 0; k < router.top_k; k++) topk_weights[k] *= router.expert_scales[topk_ids[k]];
 }

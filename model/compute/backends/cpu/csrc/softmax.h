@@ -5,6 +5,7 @@
 // divided among threads.
 #pragma once
 
+#include "abi.h"
 #include "kv.h"
 #include "prefetch.h"
 
@@ -47,6 +48,8 @@ struct Query {
   float scale;
   float rest;      // for MLA, the extra scale of the dimensions after the latent
   int first, end;  // the positions that it attends to
+  const uint32_t* visible;  // for each block, a bit for each of those that an indexer chose; null for all
+  const float* bias;        // what multiplies the rows of `Attention::bias_table`, if there is one
 };
 
 // The blocks of one tile that some query attends to.
@@ -55,6 +58,7 @@ struct Tile {
   int start, length;  // the first position, which begins a block, and the number of positions
   KvBlock<Element> blocks[TILE_BLOCKS];
   const Element* values[TILE_BLOCKS];
+  bool is_skipped[TILE_BLOCKS];  // No query has chosen any of the block's positions.
 };
 
 template <class Element, int Rows>
@@ -65,11 +69,14 @@ class TileAttention {
  public:
   // How many times one `run` calls its prefetcher's `fetch`.
   static int fetches(const Tile<Element>& tile, HeadWidths widths) {
-    return ceil_div(tile.length, BLOCK) * (widths.key + widths.value) / PANEL;
+    const int blocks = std::count(tile.is_skipped, tile.is_skipped + ceil_div(tile.length, BLOCK), false);
+    return blocks * (widths.key + widths.value) / PANEL;
   }
 
-  TileAttention(const Tile<Element>& tile, HeadWidths widths, Prefetcher<TILE_BLOCKS>& prefetcher)
-      : tile_(tile),
+  TileAttention(const Attention& attention, const Tile<Element>& tile, HeadWidths widths,
+                Prefetcher<TILE_BLOCKS>& prefetcher)
+      : attention_(attention),
+        tile_(tile),
         prefetcher_(prefetcher),
         key_dim_(widths.key),
         dim_(widths.value),
@@ -82,6 +89,10 @@ class TileAttention {
     if (dim_ < key_dim_) compute_logits(queries, vectors, dim_, key_dim_);
     for (int b = 0; b < blocks_; b++) std::memcpy(value_scales_ + b * BLOCK, tile_.blocks[b].value_scales(), 4 * BLOCK);
     std::fill(value_scales_ + tile_.length, value_scales_ + width_, 0.f);
+    if (attention_.bias_table)
+      for (int r = 0; r < Rows; r++) add_position_bias(logits_[r], queries[r]);
+    if (queries->visible)
+      for (int r = 0; r < Rows; r++) hide_unchosen(logits_[r], queries[r]);
     for (int r = 0; r < Rows; r++)
       to_weights(r, queries[r], OnlineSoftmax{softmaxes + r * (OnlineSoftmax::HEADER + dim_)});
     add_values(softmaxes);
@@ -92,6 +103,7 @@ class TileAttention {
   __attribute__((noinline)) void compute_logits(const Query* queries, const Operand* vectors, int from, int to) {
     const int stride = key_dim_;
     for (int token = 0; token < width_; token += PANEL) {
+      if (tile_.is_skipped[token / BLOCK]) continue;
       const Block block = tile_.blocks[token / BLOCK];
       const int slot = token % BLOCK;
       typename Block::Sums sums[Rows][2] = {};
@@ -106,6 +118,30 @@ class TileAttention {
           const Floats part = to_floats(sums[r][v]) * load(scales + v * LANES);
           store(logits, from ? fma(part, splat(queries[r].rest), load(logits)) : part);
         }
+    }
+  }
+
+  // The logits still lack the query's scale, so the bias is divided by that.
+  __attribute__((noinline)) void add_position_bias(float* logits, Query query) const {
+    const int extent = attention_.bias_extent, distance = query.end - 1 - tile_.start;  // to the tile's first key
+    if (distance < 0 || distance >= extent + TILE) return;
+    const float* table = attention_.bias_table + TILE + extent - 1 - distance;
+    const Floats factor = splat(LOG2_E / query.scale);
+    constexpr int VECTORS = BLOCK / LANES;
+    for (int i = 0; i < width_; i += BLOCK) {
+      Floats sums[VECTORS] = {};
+      for (int d = 0; d < attention_.bias_dim; d++)
+        UNROLL for (int v = 0; v < VECTORS; v++)
+          sums[v] = fma(splat(query.bias[d]), load(table + d * (extent + 2 * TILE) + i + v * LANES), sums[v]);
+      UNROLL for (int v = 0; v < VECTORS; v++)
+        store(logits + i + v * LANES, fma(sums[v], factor, load(logits + i + v * LANES)));
+    }
+  }
+
+  void hide_unchosen(float* logits, Query query) const {
+    for (int i = 0; i < width_; i += LANES) {
+      const Ints word = splat_word(query.visible + (tile_.start + i) / BLOCK);
+      store(logits + i, word >> (lane_numbers() + i % BLOCK) & 1 ? load(logits + i) : splat(-INFINITY));
     }
   }
 
@@ -135,6 +171,7 @@ class TileAttention {
     for (int d = 0; d < dim_; d += PANEL) {
       typename Block::Sums sums[Rows][2] = {};
       for (int b = 0; b < blocks_; b++) {
+        if (tile_.is_skipped[b]) continue;
         // An unused slot has no weight, but a float there must not even be multiplied by zero.
         const int depth = Block::QUANTIZED ? BLOCK : std::min(BLOCK, tile_.length - b * BLOCK);
         prefetcher_.fetch();
@@ -148,6 +185,7 @@ class TileAttention {
     }
   }
 
+  const Attention& attention_;
   const Tile<Element>& tile_;
   Prefetcher<TILE_BLOCKS>& prefetcher_;
   const int key_dim_, dim_, blocks_, width_;  // `dim_` is of a value

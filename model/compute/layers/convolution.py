@@ -1,0 +1,47 @@
+"""Causal convolutions over time, each channel alone, whose last inputs lie in a sequence's slot."""
+
+import torch
+from torch import Tensor
+
+from tercet.model.compute.kv_cache.allocator import Table
+from tercet.model.compute.layers.context import ForwardContext
+from tercet.model.compute.layers.sparse_attention.packed import packed_metadata
+from tercet.model.compute.weights.loader import WeightLoader
+from tercet.model.specs.spec import ConvolutionSpec
+
+
+def recent_inputs(
+    x: Tensor, ring: Table, context: ForwardContext, dilation: int = 1, before_start: float = 0
+) -> Tensor:
+    """Stores `x` in the ring buffer. Returns [taps, tokens, channels], with `x` itself first."""
+    access = packed_metadata(context).ring_access(ring)
+    rows = access.rows[:, ::dilation].T
+    return access.advance(ring, x)[rows].masked_fill_(rows[:, :, None] < 0, before_start)
+
+
+def convolve(recent: Tensor, taps: Tensor) -> Tensor:
+    """Overwrites `recent`. The taps are added in order, so the bits don't vary with the batch."""
+    out = recent.mul_(taps)[0]
+    for term in recent[1:]:
+        out += term
+    return out
+
+
+class ShortConvolution:
+    """Inkling's. The layer may run several times in a step, so each call names its ring buffer."""
+
+    def __init__(self, spec: ConvolutionSpec, load: WeightLoader) -> None:
+        weight = load.parameter(spec.weight)
+        taps = weight if spec.is_newest_first else weight[:, 0].T.flip(0).contiguous()
+        taps[0] += 1  # The input is added to the output.
+        self._heads, self._channels = spec.heads, taps.shape[1]
+        self._taps = taps.view(spec.taps, 1, spec.heads or 1, -1)
+        self._scale: float = (spec.taps * (2 if spec.heads else 1) + 1) ** -0.5
+
+    def __call__(self, x: Tensor, ring: Table, context: ForwardContext) -> Tensor:
+        """`x` has the channels, and then what each token adds to each head's taps, if it does."""
+        (x, added), taps = x.tensor_split([self._channels], dim=1), self._taps
+        if self._heads:
+            taps = taps + added.view(len(x), self._heads, -1).permute(2, 0, 1)[..., None]
+        recent = torch.unflatten(recent_inputs(x, ring, context), 2, self._taps.shape[2:])
+        return convolve(recent, taps).flatten(1) * self._scale

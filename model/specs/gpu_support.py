@@ -1,0 +1,32 @@
+"""Which parts of a `ModelSpec` only a CPU can run."""
+
+from tercet.model.errors import StartupError
+from tercet.model.specs.spec import (
+    AttentionSpec,
+    IndexedLatentAttentionSpec,
+    LayerSpec,
+    ModelSpec,
+    RelativeAttentionSpec,
+)
+
+
+def require_gpu_kernels(spec: ModelSpec) -> None:
+    """Raises `StartupError`, which names the first part that a GPU has no kernel for."""
+    if part := next(filter(None, map(_cpu_only_part, spec.layers)), None):
+        raise StartupError(
+            f"{spec.model_type} can't run on a GPU, which has no kernel for its {part}: use "
+            "--device cpu, or serve it from another engine with --upstream."
+        )
+
+
+def _cpu_only_part(layer: LayerSpec) -> str | None:
+    match layer.mixer:
+        case AttentionSpec(indexer=indexer) if indexer:
+            return "indexed attention"
+        case IndexedLatentAttentionSpec():
+            return "indexed attention"
+        case AttentionSpec(value_norm=norm) if norm:
+            return "attention with normalized values"
+        case RelativeAttentionSpec():
+            return "relative position bias"
+    return None
