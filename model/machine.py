@@ -27,6 +27,13 @@ def usable_cores(root: Path = _ROOT) -> int:
     return max(1, math.floor(min([cores, *_cpu_quotas(root)])))
 
 
+def numa_nodes(root: Path = _ROOT) -> list[int]:
+    """The NUMA nodes of the CPUs in the affinity mask. Only Linux reports any."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    links = (link for cpu in cpus for link in root.glob(f"sys/devices/system/cpu/cpu{cpu}/node*"))
+    return sorted({int(link.name.removeprefix("node")) for link in links})
+
+
 def available_memory(root: Path = _ROOT) -> int:
     """Bytes that can be taken without swapping, or meeting a cgroup's limit."""
     return max(0, min([psutil.virtual_memory().available, *_memory_headrooms(root)]))

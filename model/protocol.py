@@ -88,6 +88,7 @@ class WorkerInfo(Record, frozen=True, tag=True):
     tasks: tuple[Task, ...] = ("generate",)
     pooled_size: int = 0  # how many values an embedding has
     chunks_prompts: bool = True  # An encoder takes each prompt whole, in one step.
+    efficient_step_tokens: int = 0  # as `specs/step_size.py` has it
 
 
 class Refused(Record, frozen=True, tag=True):

@@ -1,10 +1,13 @@
 import os
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from tercet.model.machine import available_memory, usable_cores
+from tercet.model.machine import available_memory, numa_nodes, usable_cores
 
 V2 = {"proc/self/cgroup": "0::/pod/app\n"}
 V1 = {"proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n0::/\n"}
@@ -78,3 +81,21 @@ V1_LIMIT = {
 )
 def test_memory(machine, files, available):
     assert available_memory(machine(files)) == available
+
+
+@pytest.mark.parametrize(("cpus_per_node", "nodes"), [(8, [0]), (4, [0, 1]), (3, [0, 1, 2])])
+def test_only_the_nodes_of_usable_cpus_count(machine, cpus_per_node, nodes):
+    links = (f"sys/devices/system/cpu/cpu{cpu}/node{cpu // cpus_per_node}" for cpu in range(16))
+    assert numa_nodes(machine(dict.fromkeys(links, ""))) == nodes
+
+
+@pytest.mark.skipif(not Path("/proc/self/numa_maps").exists(), reason="no NUMA in this kernel")
+def test_pages_are_interleaved_unless_a_policy_is_set_already():
+    program = (
+        "from tercet.model.compute.backends.numa import interleave_pages as interleave;"
+        "print(interleave([0]), interleave([0]), open('/proc/self/numa_maps').read().split()[1])"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    if output.startswith("False"):
+        pytest.skip("this system forbids a memory policy, or has set one")
+    assert output.split() == ["True", "False", "interleave:0"]

@@ -53,7 +53,9 @@ class Scheduler:
     ) -> None:
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, None] = {}  # an ordered set, in order of admission
-        self.budget = StepBudget(worker.max_step_tokens, worker.chunks_prompts)
+        self.budget = StepBudget(
+            worker.max_step_tokens, worker.chunks_prompts, worker.efficient_step_tokens
+        )
         self.steps = 0
         self.step_seconds = deque[float](maxlen=_STEPS_REMEMBERED)
         self.computed_tokens = 0

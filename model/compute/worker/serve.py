@@ -9,6 +9,7 @@ import msgspec
 
 from tercet.model.checkpoint.checkpoint import Checkpoint
 from tercet.model.checkpoint.lora.adapter import open_adapter
+from tercet.model.compute.backends.numa import interleave_pages
 from tercet.model.compute.backends.platforms import detect_hardware
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.kv_cache.disk import disk_notes, open_disk_tier
@@ -23,10 +24,12 @@ from tercet.model.compute.worker.proposers import start_proposers
 from tercet.model.compute.worker.runner import ModelRunner
 from tercet.model.compute.worker.shard import ModelShard, load_shard, refusals
 from tercet.model.errors import StartupError
+from tercet.model.machine import numa_nodes
 from tercet.model.protocol import Note, Refused, SchedulerOutput, WorkerConfig, WorkerInfo
 from tercet.model.specs.kv_pool import size_kv_pool
 from tercet.model.specs.memory import MemoryPlan, plan_memory
 from tercet.model.specs.spec import ModelSpec
+from tercet.model.specs.step_size import efficient_step_tokens
 
 
 def serve(inbox: BinaryIO, outbox: PipeWriter, controls: Controls) -> None:
@@ -53,7 +56,8 @@ def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
     most_kv_memory = None
     if config.is_replacement:
         most_kv_memory, config = config.kv_memory, msgspec.structs.replace(config, kv_memory=None)
-    spare, spec = require_fit(checkpoint, config).spare, checkpoint.spec
+    plan, spec = require_fit(checkpoint, config), checkpoint.spec
+    spare, numa_notes = plan.spare, [] if plan.gpus else _interleave_memory()
     if spec.text_encoder:  # It has no KV to keep.
         config = msgspec.structs.replace(config, kv_disk=0)
     shard, kv = _load(config)
@@ -104,7 +108,10 @@ def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
         max_steps_in_flight=executor.max_steps_in_flight,
         lookahead=MAX_DRAFT_TOKENS if speculates else 0,
         disk=disk.contents() if disk else None,
-        notes=(*shard.notes, *pool_notes, *executor.notes, *disk_notes(disk), *_task_notes(spec)),
+        notes=(
+            *(*shard.notes, *numa_notes, *pool_notes, *executor.notes),
+            *(*disk_notes(disk), *_task_notes(spec)),
+        ),
         num_states=pool.num_states,
         kv_groups=network.kv_groups,
         block_bytes=kv.block_bytes,
@@ -114,8 +121,15 @@ def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
         tasks=spec.tasks,
         pooled_size=spec.pooler.size if spec.pooler else 0,
         chunks_prompts=spec.text_encoder is None,
+        efficient_step_tokens=efficient_step_tokens(spec),
     )
     return runner, info
+
+
+def _interleave_memory() -> list[Note]:
+    if len(nodes := numa_nodes()) > 1 and interleave_pages(nodes):
+        return [Note(f"Memory is interleaved over {len(nodes)} NUMA nodes.")]
+    return []
 
 
 def _task_notes(spec: ModelSpec) -> list[Note]:

@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from tercet.actors.engine.scheduler.budget import STEP_SECONDS
+from tercet.actors.engine.scheduler.budget import LONG_STEP_SECONDS, STEP_SECONDS
 from tercet.actors.job import CREDIT, Caller, Priority
 from tercet.wire.errors import ContextOverflow, Overloaded
 from tercet.wire.events import Echo, Failed, Finished, FinishReason
@@ -75,8 +75,38 @@ async def test_steps_are_sized_in_time(text, clock):
     worker = ScriptedWorker(text, token_seconds=0.002, max_step_tokens=4096)
     async with scripted_pipeline(worker) as pipeline:
         await run(pipeline, completion(PROSE * 10))
-    longest = max(sum(chunk.count for chunk in step.chunks) for step in worker.steps) * 0.002
-    assert 0.9 * STEP_SECONDS < longest <= STEP_SECONDS
+    assert 0.9 * STEP_SECONDS < longest_step(worker) * 0.002 <= STEP_SECONDS
+
+
+def longest_step(worker):
+    return max(sum(chunk.count for chunk in step.chunks) for step in worker.steps)
+
+
+@pytest.mark.parametrize(
+    ("token_seconds", "expected"), [(0.005, 256), (LONG_STEP_SECONDS / 100.5, 100)]
+)
+async def test_a_mixtures_lone_prefill_takes_long_steps(text, clock, token_seconds, expected):
+    worker = ScriptedWorker(
+        text, token_seconds=token_seconds, max_step_tokens=4096, efficient_step_tokens=256
+    )
+    async with scripted_pipeline(worker) as pipeline:
+        await run(pipeline, completion(PROSE * 10))
+    assert [step.chunks[0].count for step in worker.steps if step.chunks].count(expected) > 1
+    assert longest_step(worker) <= 256
+
+
+async def test_a_mixtures_steps_stay_short_beside_a_stream_and_in_the_background(text, clock):
+    worker = ScriptedWorker(text, Endless("x"), token_seconds=0.005, efficient_step_tokens=256)
+    async with scripted_pipeline(worker) as pipeline:
+        background = Caller("req_batch", priority=Priority.BACKGROUND)
+        async with pipeline.generate(completion(PROSE * 5, max_tokens=1), background) as events:
+            async for _ in events:
+                pass
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(run, pipeline, completion("a", max_tokens=200))
+            await trio.sleep(0.1)
+            await run(pipeline, completion("b" + PROSE * 5, max_tokens=1))
+    assert 64 < longest_step(worker) <= STEP_SECONDS / 0.005
 
 
 async def test_a_short_request_passes_a_long_one_which_still_advances(text, clock):
