@@ -25,7 +25,7 @@ from tercet.model.machine import usable_cores
 from tercet.model.protocol import Quantize
 
 PROMPT, REPLY = 256, 32  # tokens
-ROWS = (2, 4, 8, 16)  # of a step that checks guesses
+ROWS = (2, 4, 8, 16)  # of a step that verifies draft tokens
 ROUNDS = 3
 
 
@@ -34,7 +34,8 @@ class Steps:
 
     def __init__(self, network: Network, depth: int) -> None:
         blocks = (depth + PROMPT) // network.block_size + 1
-        network.allocate_kv(blocks)
+        network.allocate_kv(blocks, num_states=1 if network.state_bytes else 0)
+        self._states = torch.zeros(1, dtype=torch.int32) if network.state_bytes else None
         self._network, self._depth = network, depth
         self._table = torch.arange(blocks, dtype=torch.int32)[None]
         for start in range(0, depth + PROMPT, PROMPT):
@@ -56,7 +57,7 @@ class Steps:
         rows, ends = torch.arange(count).int(), torch.tensor([0, count]).int()
         began = time.perf_counter()
         hidden = self._network.forward(
-            ForwardBatch(tokens, rows + start, ends, self._table, rows[-wanted:])
+            ForwardBatch(tokens, rows + start, ends, self._table, rows[-wanted:], self._states)
         )
         assert hidden is not None
         self._network.logits(hidden)

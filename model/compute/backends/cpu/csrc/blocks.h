@@ -323,6 +323,12 @@ struct PanelRows {
 
   PanelRows(const BlockMatrix& matrix, int width, int first)
       : matrix(matrix), row_bytes(width / matrix.codec->inputs * matrix.codec->bytes) {
+    if (!matrix.row_order && first >= 0 && first + 2 * PANEL <= matrix.rows) {
+      // Nearly all panels take this loop, which is vectorized. The other costs a tenth of a narrow panel's time.
+      const uint8_t* row = matrix.data + matrix.stride * first;
+      for (int i = 0; i < 2 * PANEL; i++, row += matrix.stride) at[i] = row;
+      return;
+    }
     for (int i = 0; i < 2 * PANEL; i++) {
       const int row = std::clamp(first + i, 0, matrix.rows - 1);
       at[i] = matrix.data + matrix.stride * (matrix.row_order ? matrix.row_order[row] : row);

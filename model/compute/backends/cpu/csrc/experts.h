@@ -20,6 +20,7 @@ struct ExpertScratch {
 class GroupedExperts {
   static constexpr int WAVE_ROWS = 1024;   // unless one expert has more
   static constexpr int SUM_COLUMNS = 256;  // summed by one task
+  static constexpr int SERIAL_ROWS = 16;   // Copying so few rows takes less time than waiting for other threads.
 
  public:
   // `topk_ids` and `topk_weights` are [tokens][top_k]. An id of -1 stands for no expert.
@@ -70,9 +71,11 @@ class GroupedExperts {
     const PackedInputs rows(inputs.format, scratch.rows, count, hidden);
     const PackedInputs inner(inner_format, scratch.inner, count, moe_.experts->gate.outputs);
     float* results = scratch.results.take<float>(size_t(count) * hidden);
-    threads_.parallel_for(wave_.size(), [&](int i) {
-      for (int r = 0; r < wave_[i].rows; r++) rows.copy(wave_[i].first_row + r, inputs, wave_[i].routed[r].token);
-    });
+    const auto copy_rows = [&](const ExpertRows& part) {
+      for (int r = 0; r < part.rows; r++) rows.copy(part.first_row + r, inputs, part.routed[r].token);
+    };
+    if (routed_.size() <= SERIAL_ROWS) std::for_each(wave_.begin(), wave_.end(), copy_rows);
+    else threads_.parallel_for(wave_.size(), [&](int i) { copy_rows(wave_[i]); });
     for_each_task(inner.width, [&](const Expert& expert, Task task) {
       project_gated_task(expert.gate, expert.up, moe_.activation, rows, task, inner);
     });

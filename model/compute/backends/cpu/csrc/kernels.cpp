@@ -109,6 +109,8 @@ EXPORT Engine* engine_open(Precision precision, int threads, bool has_int8_kv) {
 
 EXPORT void engine_close(Engine* context) { delete context; }
 
+EXPORT const PoolStatistics* pool_statistics(const Engine* context) { return &context->threads.statistics(); }
+
 // Null unless there is a type of this name, with blocks of this size.
 EXPORT const BlockCodec* find_block_codec(const char* name, int inputs, int bytes) {
   for (const BlockCodec& codec : BLOCK_CODECS)

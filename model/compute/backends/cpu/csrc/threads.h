@@ -16,6 +16,15 @@
 
 #include "vector.h"
 
+// The parallel loops so far, by their number of tasks, which shows how many cores a step could use.
+struct PoolStatistics {
+  static constexpr int MOST_TASKS = 1024;  // Larger loops count as this.
+
+  struct Loops {
+    double count, seconds;
+  } by_tasks[MOST_TASKS + 1];
+};
+
 class ThreadPool {
  public:
   explicit ThreadPool(int count) : ranges_(count) {
@@ -50,17 +59,23 @@ class ThreadPool {
     }
     Job job{&body, [](const void* erased, int task, int self) { (*static_cast<const Body*>(erased))(task, self); }};
     if (tasks <= 1) return work(job, 0);
+    const auto began = std::chrono::steady_clock::now();
     job_ = &job;
     wake_workers();
     work(job, 0);
     job_ = nullptr;
     while (!spin_until([&] { return working_ == 0; })) std::this_thread::yield();
+    PoolStatistics::Loops& loops = statistics_.by_tasks[std::min(tasks, PoolStatistics::MOST_TASKS)];
+    loops.count++;
+    loops.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
   }
+
+  const PoolStatistics& statistics() const { return statistics_; }
 
  private:
   // How long an idle thread spins before it sleeps. That bridges the gaps between the calls of one
-  // step, but gives up the core between steps.
-  static constexpr std::chrono::microseconds SPIN{100};
+  // step, in which Python runs from cold caches, but gives up the core between steps.
+  static constexpr std::chrono::microseconds SPIN{400};
 
   struct Job {
     const void* body;
@@ -114,6 +129,7 @@ class ThreadPool {
     }
   }
 
+  PoolStatistics statistics_{};
   std::vector<Range> ranges_;
   std::vector<std::thread> workers_;
   std::atomic<const Job*> job_{nullptr};
