@@ -35,6 +35,8 @@ class RopeSpec(msgspec.Struct, frozen=True):
     truncate: bool = True
     # "proportional" RoPE has the frequencies of the whole head, and turns only the first of them.
     partial_rotary_factor: Positive = 1.0
+    # M-RoPE: how many frequencies go by time, by rows and by columns. The default is Qwen3.5's.
+    mrope_section: tuple[int, ...] = (11, 11, 10)
     # GGUF has Llama 3's scaling worked out, as what each frequency is divided by.
     frequency_divisors: tuple[Positive, ...] = ()
 

@@ -24,8 +24,9 @@ def shard(spec: ModelSpec, rank: int, ranks: int) -> ModelSpec:
         raise StartupError(f"--tensor-parallel {ranks} can't split {obstacle}: {remedy}.")
     split = _split_experts if _moe_layers(spec) else _split_dense
     layers = tuple(split(layer, rank, ranks) for layer in spec.layers)
-    # Only the first rank samples, so the others need no output head of their own.
-    return replace(spec, layers=layers, head=spec.head if rank == 0 else None)
+    spec = replace(spec, layers=layers)
+    # Only the first rank samples and encodes images, so the others need no weights for those.
+    return spec if rank == 0 else replace(spec, head=None, vision_encoder=None)
 
 
 def possible_ranks(spec: ModelSpec) -> list[int]:

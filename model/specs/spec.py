@@ -102,10 +102,10 @@ class GroupIndexerSpec:
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
-        """The keys that wait for their group to end, and the groups' keys."""
+        """The keys that await their group's end, with their M-RoPE positions; the groups' keys."""
         dim, rows = self.key_norm.size, BLOCK_SIZE // self.rate
         return (
-            TableSpec("slot", self.rate, dim, is_float32=True),
+            TableSpec("slot", self.rate, dim + 3, is_float32=True),
             TableSpec("block", rows, dim, page_rows=rows),
         )
 
@@ -597,7 +597,7 @@ class EncoderLayerSpec:
 
 
 @dataclass(frozen=True, slots=True)
-class VisionEncoderSpec:
+class SiglipEncoderSpec:
     """A SigLIP encoder of square tiles, and the connector from its patches to token embeddings."""
 
     tile_size: int  # pixels across
@@ -611,6 +611,28 @@ class VisionEncoderSpec:
     layers: tuple[EncoderLayerSpec, ...]
     norm: LayerNormSpec
     connector: LinearSpec
+
+
+@dataclass(frozen=True, slots=True)
+class VariableResolutionEncoderSpec:
+    """Qwen's encoder of a whole image, and the MLP that merges its patches into tokens."""
+
+    max_tokens: int  # of one image
+    num_heads: int
+    merged_across: int  # Each token stands for a square of patches with this side.
+    gelu_is_exact: bool  # in the layers; the merger's always is
+    rope_theta: float
+    # [hidden, 3, frames, a patch's height, its width], or one tensor for each frame.
+    patch_weights: tuple[ParameterSpec, ...]
+    patch_bias: ParameterSpec
+    position_embedding: ParameterSpec  # for a square of patches, row by row
+    layers: tuple[EncoderLayerSpec, ...]
+    norm: LayerNormSpec
+    merger_up: LinearSpec
+    merger_down: LinearSpec
+
+
+VisionEncoderSpec = SiglipEncoderSpec | VariableResolutionEncoderSpec
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,7 +60,13 @@ class ForwardContext:
 
     def rotation(self, rotary: Rotary) -> Tensor:
         """[tokens, rope.dim]: each token's cosines, then its sines."""
-        return self.once(rotary, lambda: rotary(self.batch.positions.to(self.device)))
+        return self.once(rotary, lambda: rotary(self.rope_positions))
+
+    @property
+    def rope_positions(self) -> Tensor:
+        """[tokens], or [3, tokens] for M-RoPE."""
+        given = self.batch.rope_positions
+        return (self.batch.positions if given is None else given).to(self.device)
 
     def keep_rows(self, rows: Tensor) -> None:
         """Follow the hidden state, of which only these rows go on."""

@@ -36,7 +36,7 @@ class GroupIndexer:
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor | None:
         """As `AttentionMetadata.visible`, or None if every token sees all before it."""
         spec, metadata, per_block = self._spec, packed_metadata(context), self._keys.spec.rows
-        self._store_keys(x, metadata)
+        self._store_keys(x, context.rope_positions, metadata)
         if not metadata.searches(self._keys, spec.top_k):
             return None
         queries = self._query_norm(self._query(x).view(len(x), -1, self._query_norm.size))
@@ -55,17 +55,19 @@ class GroupIndexer:
             visible[search.tokens] = words[:, :width].int()
         return visible
 
-    def _store_keys(self, x: Tensor, metadata: SparseMetadata) -> None:
+    def _store_keys(self, x: Tensor, positions: Tensor, metadata: SparseMetadata) -> None:
         """Of every group that ends in this step. A key has the position of its group's start."""
         access = metadata.ring_access(self._pending, self._spec.rate)
-        pending = access.advance(self._pending, self._key(x))
+        # A group may have begun in an earlier step, so each key waits with its position.
+        new = torch.cat([self._key(x), positions.expand(3, -1).T], dim=1)
+        pending = access.advance(self._pending, new)
         if not len(access.rows):
             return
-        keys = self._key_norm(reduce(torch.add, pending[access.rows.T]) / self._spec.rate)
-        groups = metadata.groups(self._keys, self._rotary)
-        rotation = torch.cat([groups.rotation.real, groups.rotation.imag], dim=1)
-        rotate_halves(keys[:, None, : self._rotary.dim], rotation)
-        self._keys.rows.index_copy_(0, groups.targets, keys.to(self._keys.dtype))
+        members, places = pending[access.rows.T].tensor_split([-3], dim=2)  # the last token first
+        keys = self._key_norm(reduce(torch.add, members) / self._spec.rate)
+        rotate_halves(keys[:, None, : self._rotary.dim], self._rotary(places[-1].T))
+        targets = metadata.groups(self._keys, self._rotary).targets
+        self._keys.rows.index_copy_(0, targets, keys.to(self._keys.dtype))
 
 
 class TokenIndexer:

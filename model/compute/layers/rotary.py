@@ -19,11 +19,19 @@ class Rotary:
         slowed = _share_slowed(rope, frequencies)
         self._frequencies = frequencies / rope.factor * slowed + frequencies * (1 - slowed)
         self._magnitude = _yarn_magnitude(rope) if rope.rope_type == "yarn" else 1.0
+        # The frequencies go to M-RoPE's axes in turn. Time takes the turns of an axis that is full.
+        self._axes = torch.zeros(len(frequencies), dtype=torch.long)
+        for axis, count in enumerate(rope.mrope_section[1:3], start=1):
+            self._axes[axis : 3 * count : 3] = axis
 
     def __call__(self, positions: Tensor) -> Tensor:
-        """[tokens] to [tokens, dim]: the cosines, then the sines."""
+        """[tokens], or [3, tokens] for M-RoPE, to [tokens, dim]: the cosines, then the sines."""
         self._frequencies = self._frequencies.to(positions.device)  # which moves them only once
-        angles = positions[:, None] * self._frequencies
+        if positions.dim() == 1:
+            angles = positions[:, None] * self._frequencies
+        else:
+            self._axes = self._axes.to(positions.device)
+            angles = positions.T.index_select(1, self._axes) * self._frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self._magnitude
 
 

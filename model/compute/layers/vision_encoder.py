@@ -7,11 +7,11 @@ from torch import Tensor
 
 from tercet.model.compute.layers.encoder import EncoderLayer, EncoderOperators, LayerNorm
 from tercet.model.compute.weights.loader import WeightLoader
-from tercet.model.specs.spec import VisionEncoderSpec
+from tercet.model.specs.spec import SiglipEncoderSpec
 
 
 class VisionEncoder:
-    def __init__(self, spec: VisionEncoderSpec, load: WeightLoader) -> None:
+    def __init__(self, spec: SiglipEncoderSpec, load: WeightLoader) -> None:
         hidden, _, self._patch_size, _ = spec.patch_weight.shape
         self._spec = spec
         self._device = load.backend.device

@@ -20,7 +20,7 @@ from tercet.model.compute.layers.token_embeddings import (
 from tercet.model.compute.layers.vision_encoder import VisionEncoder
 from tercet.model.compute.network import ForwardBatch, never
 from tercet.model.compute.weights.loader import WeightLoader
-from tercet.model.specs.spec import GatedResidualSpec, LayerSpec, ModelSpec
+from tercet.model.specs.spec import GatedResidualSpec, LayerSpec, ModelSpec, SiglipEncoderSpec
 
 
 class Decoder:
@@ -104,7 +104,7 @@ class MultimodalDecoder(Decoder):
     """A `Network` that `SupportsMultimodal`."""
 
     def __init__(self, spec: ModelSpec, load: WeightLoader, rank: Rank) -> None:
-        assert spec.vision_encoder is not None
+        assert isinstance(spec.vision_encoder, SiglipEncoderSpec)
         super().__init__(spec, load, rank)
         self.tile_bytes = 3 * spec.vision_encoder.tile_size**2
         self.tile_tokens = spec.vision_encoder.tile_tokens

@@ -8,7 +8,7 @@ import msgspec
 
 from tercet.model.specs.config_fields import Count, Positive, read_fields, unusable
 from tercet.model.specs.families import llama, qwen3
-from tercet.model.specs.spec import EncoderLayerSpec, LayerNormSpec, ModelSpec, VisionEncoderSpec
+from tercet.model.specs.spec import EncoderLayerSpec, LayerNormSpec, ModelSpec, SiglipEncoderSpec
 from tercet.model.specs.tensors import Scope
 
 MODEL_TYPES = ("idefics3", "smolvlm")
@@ -66,7 +66,7 @@ def read_idefics3(stated: Mapping[str, Any], root: Scope) -> ModelSpec:
     return replace(spec, model_type=stated["model_type"], vision_encoder=encoder)
 
 
-def _vision_encoder(config: Idefics3Config, model: Scope, text_hidden: int) -> VisionEncoderSpec:
+def _vision_encoder(config: Idefics3Config, model: Scope, text_hidden: int) -> SiglipEncoderSpec:
     vision, scope = config.vision_config, model / "vision_model"
     hidden, inner, patch = vision.hidden_size, vision.intermediate_size, vision.patch_size
 
@@ -87,7 +87,7 @@ def _vision_encoder(config: Idefics3Config, model: Scope, text_hidden: int) -> V
         )
 
     embeddings, merged = scope / "embeddings", hidden * config.scale_factor**2
-    return VisionEncoderSpec(
+    return SiglipEncoderSpec(
         tile_size=vision.image_size,
         tile_tokens=config.tile_tokens,
         num_heads=vision.num_attention_heads,
