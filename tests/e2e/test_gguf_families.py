@@ -22,10 +22,12 @@ from tercet.model.specs.spec import ModelSpec, tensors_in
 from tercet.model.specs.tensors import MatrixSpec
 from tests.support.converter import convert
 from tests.support.deepseek_v4 import QUANTIZED, TINY, load_oracle, write_deepseek_v4
-from tests.support.exactness import assert_network_is_exact
+from tests.support.exactness import TOLERANCE, assert_network_is_exact, random_tokens
 from tests.support.gguf_files import write_file
+from tests.support.llama import llama_logprobs
+from tests.support.networks import logits_alone
 from tests.support.published import dequantized, mxfp4
-from tests.support.tiny_models import write_tiny_model
+from tests.support.tiny_models import SHAPE, write_tiny_model
 
 pytestmark = pytest.mark.e2e
 
@@ -61,6 +63,27 @@ CASES = {
     "qwen3_5_moe, fused": ("qwen3_5_moe", DELTA, ["--fuse-qkv", "--fuse-gate-up-exps"]),
     "deepseek_v4": ("deepseek_v4", {}, []),
 }
+# These are also compared with llama-server. It assumes some of their sizes.
+QWEN_4 = DELTA | {"linear_value_head_dim": 12, "ple_embed_dim": 72}
+SIGMOID = {"scoring_func": "sigmoid"}  # as published configs say
+INDEXER = SIGMOID | {"index_head_dim": 128}
+GEMMA_3 = {"query_pre_attn_scalar": 16, "num_hidden_layers": 6}
+GEMMA_3 |= {"layer_types": [*["sliding_attention"] * 5, "full_attention"]}
+BESIDE_LLAMA_SERVER = {
+    "qwen4_exp": ("qwen4_exp", QWEN_4, ["--no-mtp"]),
+    "gemma4": ("gemma4", {}, []),
+    "gemma4, small": ("gemma4_text", {}, []),
+    "gemma3": ("gemma3", GEMMA_3, []),
+    "mistral3": ("mistral3", {}, []),
+    "muse_glimmer": ("muse_glimmer", {}, []),
+    "glm4_moe_lite": ("glm4_moe_lite", SIGMOID, []),
+    "kimi_k25": ("kimi_k25", SIGMOID, []),
+    "deepseek_v32": ("deepseek_v32", INDEXER, []),
+    "glm_moe_dsa": ("glm_moe_dsa", INDEXER, []),
+    "inkling2": ("inkling2", {}, []),
+    "inkling2_loop": ("inkling2_loop", {}, []),
+}
+CASES |= BESIDE_LLAMA_SERVER
 IN_Q8_0 = {"Q8_0": ("qwen3_5_moe", IN_BLOCKS, ["--outtype", "q8_0"])}
 
 
@@ -70,15 +93,26 @@ def write(folder, family, changes):
         return write_deepseek_v4_for_conversion(folder)
     oracle = write_tiny_model(folder, family, **changes)
     tensors = load_file(file := folder / "model.safetensors")
-    if family in ("qwen3_next", "qwen3_5", "qwen3_5_moe"):  # The converter expects a draft head.
+    config = read_json(folder / "config.json")
+    if family.startswith(("qwen3_next", "qwen3_5")):  # The converter expects a draft head.
         tensors["mtp.layers.0.input_layernorm.weight"] = torch.ones(changes.get("hidden_size", 72))
+    if family.startswith("gemma"):  # The converter keeps an embedding for each of these tokens.
+        tokens = {"model": {"vocab": [""] * SHAPE["vocab_size"]}, "added_tokens": []}
+        (folder / "tokenizer.json").write_text(json.dumps(tokens))
+    if (
+        family == "qwen4_exp"
+    ):  # The converter knows only the published name, which AutoConfig changes.
+        config["model_type"] = "unknown to AutoConfig"
+        config["text_config"]["layer_types"][1] = "full_attention"
+    if family == "kimi_k25":  # as it is published
+        config["architectures"] = ["KimiK25ForConditionalGeneration"]
+        tensors = {name.replace("model.blocks.", "model.layers."): t for name, t in tensors.items()}
     if family == "gpt_oss":  # which is published with its experts in MXFP4
         for name in [name for name in tensors if name.endswith("_proj")]:
             tensors |= (packed := mxfp4(name, tensors.pop(name)))
             oracle.get_parameter(name).data = dequantized(packed)
-        config = read_json(folder / "config.json")
         config["quantization_config"] = {"quant_method": "mxfp4"}
-        (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config))
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file)
     return oracle
 
@@ -110,14 +144,27 @@ def converted(tmp_path_factory):
     return cases
 
 
+def network_in(path):
+    checkpoint = Checkpoint(path)
+    return build_network(checkpoint.spec, weights_of(checkpoint), ReferenceBackend(torch.float32))
+
+
 def assert_file_is_exact(path, oracle):
-    checkpoint, backend = Checkpoint(path), ReferenceBackend(torch.float32)
-    assert_network_is_exact(build_network(checkpoint.spec, weights_of(checkpoint), backend), oracle)
+    assert_network_is_exact(network_in(path), oracle)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_logits_match_the_originals(converted, case):
     assert_file_is_exact(*converted[case])
+
+
+@pytest.mark.parametrize("case", BESIDE_LLAMA_SERVER)
+def test_logprobs_match_llama_servers(converted, case):
+    path, prompt = converted[case][0], random_tokens(70, 0)
+    tokens, expected = llama_logprobs(path, prompt, 12)
+    logprobs = logits_alone(network_in(path), prompt + tokens)[len(prompt) - 1 : -1].log_softmax(1)
+    tolerance = 0.03 if "gemma" in case else TOLERANCE  # llama.cpp rounds GELU to float16.
+    torch.testing.assert_close(logprobs, torch.tensor(expected), rtol=0, atol=tolerance)
 
 
 # Earlier converters left these tensors as they were: the family, the tensor's names in transformers

@@ -17,7 +17,10 @@ def llama_source():
 
 
 def convert(*commands, vocabulary=True):
-    """Each command is the arguments of convert_hf_to_gguf.py. One process runs them all."""
+    """Each command is the arguments of convert_hf_to_gguf.py. One process runs them all.
+
+    Without `vocabulary`, each token is spelt as its id, which is enough for llama-server to start.
+    """
     source = llama_source()
     job = json.dumps([commands, vocabulary], default=str)
     paths = {"PYTHONPATH": os.pathsep.join([str(source), str(source / "gguf-py")])}
@@ -30,20 +33,32 @@ def convert(*commands, vocabulary=True):
     assert child.returncode == 0, child.stderr[-3000:]
 
 
+def _set_numbers_as_vocabulary(converter):
+    config, writer = converter.hparams, converter.gguf_writer
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(
+        list(map(str, range(config.get("unpadded_vocab_size", config["vocab_size"]))))
+    )
+
+
 def _run(commands, vocabulary):
     import convert_hf_to_gguf
+    from gguf import TensorNameMap
 
     find_class = convert_hf_to_gguf.get_model_class
 
     def without_vocabulary(*arguments, **options):
         """The converter refuses any tokenizer that is not a published model's."""
         found = find_class(*arguments, **options)
-        found.set_vocab = found._set_vocab_none
+        for converter in (found, getattr(found, "Ministral3Model", found)):
+            converter.set_vocab = _set_numbers_as_vocabulary
         return found
 
     if not vocabulary:
         convert_hf_to_gguf.get_model_class = without_vocabulary
+    names = TensorNameMap.block_mappings_cfg
     for arguments in commands:
+        TensorNameMap.block_mappings_cfg = dict(names)  # Some architectures overwrite these.
         sys.argv[1:] = arguments
         convert_hf_to_gguf.main()
 

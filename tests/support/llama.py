@@ -5,10 +5,12 @@ import re
 from contextlib import contextmanager
 
 import httpx
+import pytest
 
 from tests.support.processes import free_port, running, until
 from tests.support.programs import require
 
+_TOO_OLD = re.compile(r"unknown model architecture|missing tensor 'blk\.\d+\.indexer\.")
 _ROTATED = re.compile(r"\.[qk]_proj\.")
 
 
@@ -50,6 +52,24 @@ def write_gguf(folder, path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def llama_logprobs(gguf_path, prompt, count):
+    """Continues the prompt in float32. Gives the new tokens, and all logprobs before each."""
+    exact = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
+    body = {"prompt": prompt, "n_predict": count, "n_probs": 10**4, "return_tokens": True}
+    body |= {"seed": 0, "temperature": 2, "ignore_eos": True}
+    try:
+        with llama_server(gguf_path, *exact, "-c", 512, "-t", 1, "--no-warmup", "-np", 1) as server:
+            reply = httpx.post(f"{server.url}/completion", json=body, trust_env=False, timeout=60)
+    except AssertionError as failure:
+        if _TOO_OLD.search(str(failure)):
+            pytest.skip("this llama-server is older than the converter, and lacks the network")
+        raise
+    assert reply.is_success, reply.text
+    steps = reply.json()["completion_probabilities"]
+    by_id = [sorted(step["top_logprobs"], key=lambda each: each["id"]) for step in steps]
+    return reply.json()["tokens"], [[each["logprob"] for each in step] for step in by_id]
 
 
 @contextmanager

@@ -78,7 +78,10 @@ def read_deepseek_v3(stated: Mapping[str, Any], root: Scope) -> ModelSpec:
 
 
 def read_kimi_k25(stated: Mapping[str, Any], root: Scope) -> ModelSpec:
-    return read_deepseek_v3(*text_model(stated, root, ties_by_default=True))
+    text, scope = text_model(stated, root, ties_by_default=True)
+    # transformers saves the layers under the name that the image encoder's are published with.
+    saved = scope.with_aliases(lambda name: [name.replace(".layers.", ".blocks.", 1)])
+    return read_deepseek_v3(text, saved)
 
 
 def read_glm4_moe_lite(stated: Mapping[str, Any], root: Scope) -> ModelSpec:
