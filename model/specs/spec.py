@@ -221,7 +221,7 @@ class DeltaNetSpec:
     qkvz: LinearSpec  # queries, keys, values, and the gate of the output
     beta_and_dt: tuple[ParameterSpec, ...]  # stacked: each value head's write strength, then step
     is_interleaved: bool  # Both of those are ordered by key head first, and then by part.
-    convolution: ParameterSpec  # [channels, 1, taps]
+    convolution: tuple[ParameterSpec, ...]  # stacked: [channels, 1, taps]
     a_log: ParameterSpec
     dt_bias: ParameterSpec
     norm: NormSpec
@@ -231,9 +231,9 @@ class DeltaNetSpec:
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
         """The convolution's last inputs, and the recurrent matrices."""
-        channels, _, taps = self.convolution.shape
+        channels = sum(part.shape[0] for part in self.convolution)
         return (
-            TableSpec("slot", taps - 1, channels, is_float32=True),
+            TableSpec("slot", self.convolution[0].shape[-1] - 1, channels, is_float32=True),
             TableSpec("slot", self.value_heads * self.key_dim, self.value_dim, is_float32=True),
         )
 

@@ -35,6 +35,55 @@ QWEN3_CODER_30B = QWEN3_8B | {
     "norm_topk_prob": True,
     "rope_theta": 1e7,
 }
+QWEN3_5_27B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "full_attention_interval": 4,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "tie_word_embeddings": False,
+}
+QWEN3_5_35B = QWEN3_5_27B | {
+    "model_type": "qwen3_5_moe_text",
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 32,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+}
+GPT_OSS_20B = {
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "max_position_embeddings": 131072,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "sliding_window": 128,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "rope_theta": 150000,
+    "tie_word_embeddings": False,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 TOY = QWEN3_8B | {
     "vocab_size": 280,
     "max_position_embeddings": 256,
@@ -53,11 +102,13 @@ _V4_ENCODINGS = {
 }
 
 
-def random_network(config, backend):
+def random_network(config, backend, weights_device=None):
     is_v4 = config["model_type"] == "deepseek_v4"
     encodings, experts = _V4_ENCODINGS if is_v4 else {}, config.get("n_routed_experts", 1)
     network = build_network(
-        read_spec(config), RandomWeights(backend.device, encodings, experts), backend
+        read_spec(config),
+        RandomWeights(weights_device or backend.device, encodings, experts),
+        backend,
     )
     RandomWeights.forget()
     return network

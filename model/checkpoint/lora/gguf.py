@@ -110,7 +110,7 @@ def _sizes(spec: ModelSpec) -> dict[str, Any]:
                 sizes["ssm.group_count"], sizes["ssm.state_size"] = mixer.key_heads, mixer.key_dim
                 sizes["ssm.time_step_rank"] = mixer.value_heads
                 sizes["ssm.inner_size"] = mixer.value_heads * mixer.value_dim
-                sizes["ssm.conv_kernel"] = mixer.convolution.shape[-1]
+                sizes["ssm.conv_kernel"] = mixer.convolution[0].shape[-1]
         if isinstance(mixer, LatentAttentionSpec):
             sizes["attention.kv_lora_rank"] = mixer.latent_dim
             sizes["rope.dimension_count"] = mixer.rope.dim

@@ -84,12 +84,13 @@ class DeltaNet:
         self._params = DeltaNetParams(
             spec,
             beta_and_dt=load.stacked(spec.beta_and_dt),
-            taps=load.parameter(spec.convolution)[:, 0].T.contiguous(),
+            taps=load.stacked(spec.convolution)[:, 0].T.contiguous(),
             decay_rates=-load.parameter(spec.a_log).exp(),
             dt_bias=load.parameter(spec.dt_bias),
             norm=load.norm(spec.norm),
         )
         self._taps, self._norm = self._params.taps, RmsNorm(self._params.norm)
+        self._rank = build.rank if spec.output.is_partial else None
         self._conv_states, self._recurrent_states = build.caches.tables(layer)[:2]
 
     def fuse(self, norm: Norm | None, backend: FusingBackend) -> FusedBlock | None:
@@ -100,7 +101,11 @@ class DeltaNet:
 
         def block(hidden: Tensor, context: ForwardContext, out: Tensor) -> None:
             states = StateMetadata(context.batch, conv.by_record, recurrent.by_record)
-            add_delta_net(hidden, states, out)
+            if self._rank is None:
+                add_delta_net(hidden, states, out)
+            else:
+                add_delta_net(hidden, states, part := torch.zeros_like(out))
+                out += self._rank.sum(part)
 
         return block
 
@@ -114,7 +119,8 @@ class DeltaNet:
         for bucket in context.once(Bucket, lambda: form_buckets(context.batch, context.device)):
             out[bucket.rows] = self._advance(bucket, *(each[bucket.rows] for each in inputs))
         gate = gate.sigmoid() if spec.gate_is_sigmoid else functional.silu(gate)
-        return self._output(self._norm(out[:-1]).flatten(1).mul_(gate))
+        out = self._output(self._norm(out[:-1]).flatten(1).mul_(gate))
+        return self._rank.sum(out) if self._rank else out
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Queries, keys and values side by side; the gate; beta; dt. Each is [tokens, width]."""

@@ -67,6 +67,7 @@ class _Projections:
             linear, norm = spec.query_down
             self._query_down = load.linear(linear), RmsNorm(load.norm(norm))
         self._query, self._output = load.linear(spec.query), load.linear(spec.output)
+        self._rank = build.rank if spec.output.is_partial else None
         self._kv_down = load.linear(spec.kv_down)
         self._latent_norm = RmsNorm(load.norm(spec.latent_norm))
         by_head = (spec.num_heads, -1, spec.latent_dim)
@@ -92,7 +93,8 @@ class _Projections:
 
     def output(self, attended: Tensor) -> Tensor:
         """From [tokens, heads, latent]."""
-        return self._output(_by_head(attended, self._value_up).flatten(1))
+        out = self._output(_by_head(attended, self._value_up).flatten(1))
+        return self._rank.sum(out) if self._rank else out
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:

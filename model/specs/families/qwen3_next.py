@@ -135,7 +135,7 @@ def delta_net(config: Qwen3NextConfig, scope: Scope) -> DeltaNetSpec:
             scope.parameter(f"{name}.weight", rows, hidden) for name, rows in small.items()
         ),
         is_interleaved=is_interleaved,
-        convolution=scope.parameter("conv1d.weight", qkv, 1, config.linear_conv_kernel_dim),
+        convolution=(scope.parameter("conv1d.weight", qkv, 1, config.linear_conv_kernel_dim),),
         a_log=scope.parameter("A_log", heads),
         dt_bias=scope.parameter("dt_bias", heads),
         # Unlike the family's other norms, this one is stored with no offset.

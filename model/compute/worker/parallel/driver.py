@@ -122,7 +122,8 @@ class ParallelExecutor:
         return kv_memory
 
     def allocate(self, num_blocks: int, num_states: int) -> None:
-        self._broadcast(Allocate(num_blocks, num_states))
+        self._broadcast(Allocate(num_blocks, num_states, self.max_step_tokens))
+        self._executor.max_step_tokens = self.max_step_tokens
         self._executor.allocate(num_blocks, num_states)
         self.notes += self._executor.notes
 

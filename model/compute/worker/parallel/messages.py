@@ -39,6 +39,7 @@ class MemoryProfile(Record, frozen=True, tag=True):
 class Allocate(Record, frozen=True, tag=True):
     num_blocks: int
     num_states: int
+    max_step_tokens: int  # the least of any rank's, from which all derive the same graph sizes
 
 
 class Forward(Record, frozen=True, tag=True):

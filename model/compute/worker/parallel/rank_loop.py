@@ -67,6 +67,7 @@ def _run_commands(
 
     allocate = next_command()
     assert isinstance(allocate, Allocate)
+    shard.executor.max_step_tokens = allocate.max_step_tokens
     shard.executor.allocate(allocate.num_blocks, allocate.num_states)
     with torch.inference_mode():
         while True:

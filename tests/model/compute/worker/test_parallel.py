@@ -12,14 +12,17 @@ from tercet.model.checkpoint.checkpoint import Checkpoint
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.models.loading import load_network
 from tercet.model.compute.weights import view as stored
+from tercet.model.compute.worker.executor import HostExecutor
 from tercet.model.compute.worker.parallel import driver, rank_loop
 from tercet.model.compute.worker.serve import require_fit
 from tercet.model.errors import StartupError
 from tercet.model.protocol import CacheLocation, WorkerConfig
+from tercet.model.specs.cache_layout import lay_out_caches
 from tercet.model.specs.families import read_spec
+from tercet.model.specs.precision import Precision
 from tercet.model.specs.sharding import shard
 from tests.support.deepseek_v4 import write_deepseek_v4
-from tests.support.pictures import write_vision_text_side
+from tests.support.real_shapes import GPT_OSS_20B, QWEN3_5_27B, QWEN3_5_35B
 from tests.support.thread_ranks import logits_on
 from tests.support.tiny_models import SHAPE, write_tiny_model
 
@@ -28,6 +31,8 @@ MODELS = {
     "llama": DENSE | {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True},
     "qwen3": DENSE | {"num_key_value_heads": 2},  # fewer than four ranks, who then share them
     "granite": DENSE | {"num_key_value_heads": 4},
+    "qwen3_5": DENSE | {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
+    # Two ranks split these mixtures' mixers too. Four can't, and so split only their experts.
     "gpt_oss": {"num_local_experts": 8},
     "deepseek_v3": {},
     "qwen3_next": {"num_experts": 4},
@@ -93,15 +98,37 @@ class ThreadProcess:
             rank_loop.run_rank(inbox, pipe)
 
 
-def test_kv_is_written_and_read_on_every_rank(tmp_path, monkeypatch):
+@pytest.fixture
+def four_ranks(tmp_path, monkeypatch):
     write_tiny_model(tmp_path, "llama", **MODELS["llama"])
     monkeypatch.setattr(driver.subprocess, "Popen", ThreadProcess)
     monkeypatch.setattr(driver._RankProcess, "_end_with_it", lambda self: None)
     monkeypatch.setattr(Rank, "join", lambda *arguments: None)
     monkeypatch.setattr("gc.freeze", lambda: None)
-    ranks = driver.ParallelExecutor(
-        WorkerConfig(str(tmp_path), (), device="cpu", tensor_parallel=4, **FLOAT32)
-    )
+    return WorkerConfig(str(tmp_path), (), device="cpu", tensor_parallel=4, **FLOAT32)
+
+
+def test_every_rank_allocates_for_the_smallest_step_of_any(four_ranks, monkeypatch):
+    """A GPU's graph sizes follow from its step size, and a graph holds all-reduces."""
+    sizes, seen = [1024, 512, 4096, 2048], []
+
+    def shrink(executor, asked):
+        executor.max_step_tokens = sizes.pop()
+
+    def allocate(executor, *counts):
+        seen.append(executor.max_step_tokens)
+
+    monkeypatch.setattr(HostExecutor, "kv_memory", shrink)
+    monkeypatch.setattr(HostExecutor, "allocate", allocate)
+    ranks = driver.ParallelExecutor(four_ranks)
+    ranks.kv_memory(None)
+    ranks.allocate(4, 0)
+    ranks.read([])  # which waits for every rank
+    assert seen == [512] * 4
+
+
+def test_kv_is_written_and_read_on_every_rank(four_ranks):
+    ranks = driver.ParallelExecutor(four_ranks)
     ranks.kv_memory(None)
     ranks.allocate(4, 0)
     data = random.Random(0).randbytes(2 * ranks.block_bytes)
@@ -121,7 +148,7 @@ def test_kv_is_written_and_read_on_every_rank(tmp_path, monkeypatch):
             4,
             "6 experts: choose 2 or 3 or 6.",
         ),
-        (HYBRID, 2, "qwen3_5, as only plain attention and routed experts can be split"),
+        (HYBRID | {"linear_num_key_heads": 1}, 2, "the 1 key heads of the model's delta nets"),
     ],
 )
 def test_a_number_that_does_not_divide_the_model_is_refused_by_name(config, ranks, message):
@@ -131,6 +158,10 @@ def test_a_number_that_does_not_divide_the_model_is_refused_by_name(config, rank
     assert message in str(refusal.value)
 
 
-def test_smolvlm_is_refused_by_name(tmp_path):
-    with pytest.raises(StartupError, match=r"can't split smolvlm, .*: leave the setting out"):
-        shard(read_spec(write_vision_text_side(tmp_path, "smolvlm")), 0, 2)
+@pytest.mark.parametrize("config", [QWEN3_5_27B, QWEN3_5_35B, GPT_OSS_20B])
+def test_two_ranks_each_have_half_of_the_kv_and_state(config):
+    precision, spec = Precision("bfloat16", "cuda"), read_spec(config)
+    half, whole = (
+        lay_out_caches(each, precision.kv_bytes, 2) for each in (shard(spec, 1, 2), spec)
+    )
+    assert (2 * half.block.size, 2 * half.slot.size) == (whole.block.size, whole.slot.size)
