@@ -12,14 +12,12 @@ from msgspec.structs import replace
 
 from tercet.model.checkpoint.outline import Outline
 from tercet.model.errors import StartupError
-from tercet.model.preflight import kv_layout
 from tercet.model.protocol import WorkerConfig
-from tercet.model.specs.kv_pool import CPU_STEP_TOKENS, size_kv_pool
-from tercet.model.specs.memory import Hardware, MemoryPlan, memory_planner, remedies
+from tercet.model.specs.gpu_support import require_gpu_kernels
+from tercet.model.specs.kv_pool import CPU_STEP_TOKENS, GPU_LEAST_STEP_TOKENS, size_kv_pool
+from tercet.model.specs.memory import Hardware, MemoryPlan, kv_layout, memory_planner, remedies
 from tercet.model.specs.sharding import possible_ranks
 
-_GPU_WORKING_SPACE = 2**30  # beyond what the memory plan allows on any device
-_GPU_TOKENS_IN_FLIGHT = 2 * 4096
 _GIB = 2**30
 
 
@@ -37,12 +35,14 @@ class Fit:
     free_bytes: int
     is_estimate: bool
     would_help: tuple[str, ...]
+    expert_layers_in_ram: int  # beside a GPU; `weights_bytes` leaves them out
+    experts_in_ram_bytes: int
 
 
 def judge_fit(outline: Outline, config: WorkerConfig, hardware: Hardware) -> Fit:
-    if hardware.gpus:
-        hardware = replace(hardware, gpu_memory=max(0, hardware.gpu_memory - _GPU_WORKING_SPACE))
     spec, storage = outline.spec, outline.storage
+    if hardware.gpus:
+        require_gpu_kernels(spec)
     plan, context = _plan(outline, config, hardware)
     if not context:
         plan_for = memory_planner(spec, storage, config, hardware)
@@ -51,7 +51,6 @@ def judge_fit(outline: Outline, config: WorkerConfig, hardware: Hardware) -> Fit
         helps = _ways_to_more_context(outline, config, hardware, context)
     else:
         helps = iter(())
-    allowance = _GPU_WORKING_SPACE if plan.gpus else 0
     return Fit(
         model=outline.name,
         fits=context > 0,
@@ -59,10 +58,12 @@ def judge_fit(outline: Outline, config: WorkerConfig, hardware: Hardware) -> Fit
         max_context=spec.context_length,
         device="gpu" if plan.gpus else "cpu",
         weights_bytes=plan.weights,
-        needed_bytes=plan.needed + allowance,
-        free_bytes=plan.free + allowance,
+        needed_bytes=plan.needed,
+        free_bytes=plan.free,
         is_estimate=outline.is_estimate,
         would_help=tuple(helps),
+        expert_layers_in_ram=plan.expert_layers_in_ram,
+        experts_in_ram_bytes=plan.experts_in_ram,
     )
 
 
@@ -76,7 +77,7 @@ def _plan(outline: Outline, config: WorkerConfig, hardware: Hardware) -> tuple[M
         plan.spare,
         plan.spare if plan.gpus else None,  # A GPU's memory has no other use.
         None,
-        tokens_in_flight=_GPU_TOKENS_IN_FLIGHT if plan.gpus else CPU_STEP_TOKENS,
+        tokens_in_flight=2 * GPU_LEAST_STEP_TOKENS if plan.gpus else CPU_STEP_TOKENS,
     )
     return plan, pool.context_length
 
@@ -86,11 +87,14 @@ def _ways_to_more_context(
 ) -> Iterator[str]:
     """A setting is suggested only once its own plan has been seen to give more."""
     changed = partial(replace, config)
-    on_cpu = {
+    choices = {
         "--kv-dtype int8": changed(kv_dtype="int8"),
         "--quantize int4": changed(quantize="int4"),
     }
-    choices = {"--device cpu": changed(device="cpu")} if hardware.gpus else on_cpu
+    if hardware.gpus:  # A longer context sends more experts to RAM.
+        whole = outline.spec.context_length
+        choices[f"--context-length {whole}"] = changed(context_length=whole)
+        choices["--device cpu"] = changed(device="cpu")
     for flags, other in choices.items():
         try:
             _, longer = _plan(outline, other, hardware)
@@ -104,7 +108,4 @@ def _ways_to_more_context(
         outline.spec.context_length
     ):
         size += max(1, size // 16)
-    if hardware.gpus:
-        yield f"{size + _GPU_WORKING_SPACE // _GIB:,} GiB of GPU memory, for all of it"
-    else:
-        yield f"{size:,} GiB of free memory, for all of it"
+    yield f"{size:,} GiB of {'GPU' if hardware.gpus else 'free'} memory, for all of it"

@@ -19,8 +19,7 @@ from tercet.model.checkpoint.lora.adapter import open_adapter
 from tercet.model.errors import StartupError
 from tercet.model.protocol import WorkerConfig
 from tercet.model.specs.kv_pool import size_kv_pool
-from tercet.model.specs.memory import Hardware, MemoryPlan, plan_memory
-from tercet.model.specs.spec import ModelSpec
+from tercet.model.specs.memory import Hardware, kv_layout, plan_memory
 from tercet.wire.children import own_path_first
 
 logger = logging.getLogger("tercet")
@@ -84,24 +83,6 @@ def plan_share(config: WorkerConfig, checkpoint: Checkpoint, budget: Hardware) -
     pool = size_kv_pool(layout, plan.spare, kv_memory, config.context_length)
     memory = (plan.free - plan.spare + kv_memory) * (1 if plan.gpus else plan.ranks)
     return Share(memory, kv_memory, pool.context_length, bool(plan.gpus), checkpoint.identity())
-
-
-@dataclass(frozen=True, slots=True)
-class PlannedKv:
-    """A `KvLayout` for a model that has not been loaded."""
-
-    context_length: int
-    block_size: int
-    block_bytes: int
-    state_bytes: int
-    kv_groups: tuple[int | None, ...]
-
-
-def kv_layout(spec: ModelSpec, plan: MemoryPlan) -> PlannedKv:
-    assert plan.caches is not None
-    windows = tuple(group.window for group in plan.caches.groups)
-    sizes = plan.caches.block.size, plan.caches.slot.size
-    return PlannedKv(spec.context_length, spec.block_size, *sizes, windows)
 
 
 def detect_hardware(config: WorkerConfig) -> Hardware | None:

@@ -25,8 +25,10 @@ def _cpu_only_part(layer: LayerSpec) -> str | None:
             return "indexed attention"
         case IndexedLatentAttentionSpec():
             return "indexed attention"
-        case AttentionSpec(value_norm=norm) if norm:
-            return "attention with normalized values"
         case RelativeAttentionSpec():
             return "relative position bias"
+    if layer.ngram_embedding:
+        return "n-gram embeddings"
+    if layer.per_layer_input:
+        return "per-layer embeddings"
     return None

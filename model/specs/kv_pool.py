@@ -7,6 +7,7 @@ go on. The scheduler relies on that, and bounds a windowed group by the same two
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from tercet.model.errors import StartupError
@@ -14,6 +15,7 @@ from tercet.model.protocol import Note
 from tercet.model.units import in_units
 
 CPU_STEP_TOKENS = 512  # A CPU's matmuls reach their full rate well before this.
+GPU_LEAST_STEP_TOKENS = 512  # A GPU's steps shrink to this, where that makes room for KV.
 _DEFAULT_CONTEXTS = 32  # the default pool holds no more full contexts than this
 LEAST_STATES = 2  # a running sequence's, and a snapshot
 _MOST_STATES = 1024
@@ -81,17 +83,7 @@ def size_kv_pool(
     wanted = choose_context_length(context_length, layout.context_length)
     size = layout.block_size
     groups = layout.kv_groups
-    ahead = blocks_ahead(tokens_in_flight or wanted, size)
-
-    def blocks_held(logical_blocks: int) -> int:
-        """The most that a sequence of this length holds at once, over all groups."""
-        return sum(
-            logical_blocks
-            if window is None
-            else min(logical_blocks, blocks_behind(window, size) + ahead)
-            for window in groups
-        )
-
+    blocks_held = partial(_blocks_held, layout, tokens_in_flight or wanted)
     context_blocks = -(-wanted // size)
     least_state = LEAST_STATES * layout.state_bytes
     context_bytes = least_state + blocks_held(context_blocks) * layout.block_bytes
@@ -126,6 +118,26 @@ def size_kv_pool(
             f"memory holds; all of it needs {in_units(context_bytes)} (--kv-memory)"
         )
     return KvPool(num_blocks, min(wanted, capacity), tuple(map(Note, notes)), num_states)
+
+
+def kv_memory_for(layout: KvLayout, context_length: int, tokens_in_flight: int) -> int:
+    """The memory with which `size_kv_pool` is sure to give this context."""
+    blocks = _blocks_held(layout, tokens_in_flight, -(-context_length // layout.block_size))
+    size = blocks * layout.block_bytes
+    return size + (
+        max(LEAST_STATES * layout.state_bytes, size // 3 + 1) if layout.state_bytes else 0
+    )
+
+
+def _blocks_held(layout: KvLayout, tokens_in_flight: int, logical_blocks: int) -> int:
+    """The most that a sequence of this length holds at once, over all groups."""
+    ahead = blocks_ahead(tokens_in_flight, layout.block_size)
+    return sum(
+        logical_blocks
+        if window is None
+        else min(logical_blocks, blocks_behind(window, layout.block_size) + ahead)
+        for window in layout.kv_groups
+    )
 
 
 def _count_states(state_bytes: int, kv_memory: int, context_bytes: int) -> int:

@@ -1,12 +1,14 @@
 """The memory plan: whether a model fits a machine under the settings, and if not, what would.
 
 It is arithmetic on a `ModelSpec`, so the server asks it before a download and the worker at every
-start. What the plan leaves spare is divided by `kv_pool`.
+start. What the plan leaves spare is divided by `kv_pool`. Where a mixture is too large for its
+GPU, the plan also says how many layers' experts stay in RAM.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import msgspec
@@ -15,7 +17,12 @@ from tercet.model.errors import StartupError
 from tercet.model.protocol import Device, Quantize, WorkerConfig
 from tercet.model.specs.cache_layout import CacheLayout, lay_out_caches
 from tercet.model.specs.gpu_support import require_gpu_kernels
-from tercet.model.specs.kv_pool import LEAST_STATES, choose_context_length
+from tercet.model.specs.kv_pool import (
+    GPU_LEAST_STEP_TOKENS,
+    LEAST_STATES,
+    choose_context_length,
+    kv_memory_for,
+)
 from tercet.model.specs.precision import Float, Kernels, Precision, choose_precision
 from tercet.model.specs.sharding import possible_ranks, shard
 from tercet.model.specs.spec import ExpertsSpec, ModelSpec, weights_in
@@ -26,7 +33,12 @@ from tercet.model.units import in_units
 # activations alone outgrow the minimum, so working space also grows with the weights.
 _LEAST_WORKING_SPACE = 400 * 2**20
 _WEIGHTS_PER_WORKING_BYTE = 100
+_GPU_WORKING_SPACE = 704 * 2**20  # for the smallest steps, and for the executor's margin
 _LEAST_KV = 64 * 2**20
+# Unless the operator asks for a context, all experts stay on the GPU if that leaves the first. If
+# some must go to RAM anyway, a few more cost little speed, so enough go to leave the second.
+_CONTEXT_WITHOUT_RAM, _CONTEXT_WITH_RAM = 65_536, 131_072
+_RAM_BESIDE_EXPERTS = 2**30
 
 
 class Hardware(msgspec.Struct, frozen=True):
@@ -36,6 +48,7 @@ class Hardware(msgspec.Struct, frozen=True):
     has_cpu_kernels: bool
     gpus: int = 0  # that the settings let a worker use
     gpu_memory: int = 0  # on each
+    is_unified: bool = False  # The GPU's memory is the host's.
 
 
 class TensorStorage(Protocol):
@@ -61,6 +74,8 @@ class MemoryPlan:
     ranks: int = 1
     gpus: int = 0  # that the machine has, if the weights go to GPUs
     caches: CacheLayout | None = None
+    expert_layers_in_ram: int = 0  # the first MoE layers, whose experts `weights` leaves out
+    experts_in_ram: int = 0
 
     @property
     def spare(self) -> int:
@@ -77,15 +92,38 @@ class MemoryPlan:
 
     @property
     def _loaded(self) -> int:
-        return self.weights + max(_LEAST_WORKING_SPACE, self.weights // _WEIGHTS_PER_WORKING_BYTE)
+        growth = self.weights // _WEIGHTS_PER_WORKING_BYTE
+        least = _GPU_WORKING_SPACE + growth if self.gpus else _LEAST_WORKING_SPACE
+        return self.weights + max(least, growth)
 
     def __str__(self) -> str:
         each = f"on each of {self.ranks} ranks " if self.ranks > 1 else ""
+        in_ram = ""
+        if layers := self.expert_layers_in_ram:
+            in_ram = f"; {layers} layers' experts take {in_units(self.experts_in_ram)} of RAM"
         return (
             f"{each}it needs {in_units(self.needed)}, of which its weights take "
             f"{in_units(self.weights)}, and {in_units(self.free)} of "
-            f"{'GPU memory' if self.gpus else 'memory'} is free"
+            f"{'GPU memory' if self.gpus else 'memory'} is free{in_ram}"
         )
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedKv:
+    """A `KvLayout` for a model that has not been loaded."""
+
+    context_length: int
+    block_size: int
+    block_bytes: int
+    state_bytes: int
+    kv_groups: tuple[int | None, ...]
+
+
+def kv_layout(spec: ModelSpec, plan: MemoryPlan) -> PlannedKv:
+    assert plan.caches is not None
+    windows = tuple(group.window for group in plan.caches.groups)
+    sizes = plan.caches.block.size, plan.caches.slot.size
+    return PlannedKv(spec.context_length, spec.block_size, *sizes, windows)
 
 
 PlanFor = Callable[[Device, Quantize, int], MemoryPlan]  # The last is the number of ranks.
@@ -115,20 +153,61 @@ def memory_planner(
     adapter_bytes: int = 0,
 ) -> PlanFor:
     stored = storage.float_type(spec.embedding)  # which quantized checkpoints too keep in floats
+    cpu: Kernels = "cpu" if hardware.has_cpu_kernels else "reference"
+    precision_on = partial(
+        choose_precision, stored=stored, dtype=config.dtype, is_quantized=storage.is_quantized
+    )
 
     def plan_for(device: Device, quantize: Quantize, ranks: int) -> MemoryPlan:
         gpus = 0 if device == "cpu" else hardware.gpus
-        kernels: Kernels = "cuda" if gpus else "cpu" if hardware.has_cpu_kernels else "reference"
-        precision = choose_precision(
-            kernels, stored, quantize, config.dtype, storage.is_quantized, config.kv_dtype
+        precision = precision_on(
+            "cuda" if gpus else cpu, quantize=quantize, kv_dtype=config.kv_dtype
         )
         shards = [shard(spec, rank, ranks) for rank in range(ranks)]
         caches = lay_out_caches(shards[0], precision.kv_bytes, precision.kv_element_bytes)
         free = hardware.gpu_memory if gpus else hardware.memory // ranks
         weights = adapter_bytes + max(weight_bytes(each, storage, precision) for each in shards)
-        return MemoryPlan(weights, caches.slot.size, free, ranks, gpus, caches)
+        plan = MemoryPlan(weights, caches.slot.size, free, ranks, gpus, caches)
+        if not gpus or hardware.is_unified or not hardware.has_cpu_kernels:
+            return plan
+        on_cpu = precision_on(cpu, quantize=quantize)
+        layers = [
+            (weight_bytes(part, storage, precision), weight_bytes(part, storage, on_cpu))
+            for part in weights_in(shards[0].layers)
+            if isinstance(part, ExpertsSpec)
+        ]
+        ram = (hardware.memory - _RAM_BESIDE_EXPERTS) // ranks
+        return _place_experts(plan, spec, config, layers, ram)
 
     return plan_for
+
+
+def _place_experts(
+    plan: MemoryPlan,
+    spec: ModelSpec,
+    config: WorkerConfig,
+    layers: Sequence[tuple[int, int]],
+    ram: int,
+) -> MemoryPlan:
+    """`layers` has the size of each MoE layer's experts on the GPU, and in RAM."""
+
+    def leaves(plan: MemoryPlan, default_context: int) -> bool:
+        context = config.context_length or min(spec.context_length, default_context)
+        wanted = kv_memory_for(kv_layout(spec, plan), context, 2 * GPU_LEAST_STEP_TOKENS)
+        return plan.fits and plan.spare >= (config.kv_memory or wanted)
+
+    if leaves(plan, _CONTEXT_WITHOUT_RAM):
+        return plan
+    for on_gpu, in_ram in layers:
+        if leaves(plan, _CONTEXT_WITH_RAM) or plan.experts_in_ram + in_ram > ram:
+            break
+        plan = replace(
+            plan,
+            weights=plan.weights - on_gpu,
+            expert_layers_in_ram=plan.expert_layers_in_ram + 1,
+            experts_in_ram=plan.experts_in_ram + in_ram,
+        )
+    return plan
 
 
 def weight_bytes(part: object, storage: TensorStorage, precision: Precision) -> int:
@@ -181,13 +260,16 @@ def remedies(
     is_quantized: bool,
 ) -> Iterator[str]:
     """A setting is suggested only once its own plan has been seen to fit."""
+    choices: list[Quantize] = ["auto", "int8", "int4"]
+    for quantize in choices[1:] if asked.gpus else ():
+        if (smaller := plan_for(config.device, quantize, asked.ranks)).fits:
+            yield f"--quantize {quantize}, in {in_units(smaller.needed)}"
+            break
     for ranks in splits if asked.gpus else ():
         if ranks > asked.ranks and plan_for(config.device, config.quantize, ranks).fits:
             lacking = f", on a machine with {ranks} such GPUs" if ranks > asked.gpus else ""
             yield f"--tensor-parallel {ranks}{lacking}"
             break
-    # A GPU expands most quantized weights, which a CPU keeps as they are.
-    choices: list[Quantize] = ["auto", "int8", "int4"]
     for quantize in choices if is_quantized and asked.gpus else choices[1:]:
         if (on_cpu := plan_for("cpu", quantize, 1)).fits:
             flags = ["--device cpu"] if asked.gpus else []

@@ -18,6 +18,8 @@ WeightFormat = Literal["int4", "int8", "float32", "bfloat16", "float16"]
 Encoding = Literal["fp8", "fp4"]  # in which a quantized checkpoint stores a matrix
 Kernels = Literal["reference", "cpu", "cuda"]
 
+GPU_BLOCKS = {"int8": "Q8_0", "int4": "IQ4_NL"}  # the types to which a GPU quantizes
+
 _GROUP = 64  # The CPU kernels pad both sides of a matrix to a multiple of this.
 # With AVX-512 they also pad its number of groups to a multiple of this, and otherwise by less.
 GROUPS_PADDING = 128
@@ -70,10 +72,10 @@ class Precision:
 
     def matrix_bytes(self, outputs: int, inputs: int, stored: str = "float32") -> int:
         held = held_format(stored, self.weights, self.keeps_stored)
-        if held in BLOCK_TYPES:
-            if self.kernels != "cuda":
-                return outputs * BLOCK_TYPES[held].row_bytes(inputs)
-            held = self.weights  # The Triton kernels don't read blocks.
+        if self.kernels == "cuda":
+            held = GPU_BLOCKS.get(held, held)
+        if block := BLOCK_TYPES.get(held):
+            return outputs * block.row_bytes(_round_up(inputs, block.inputs))
         group_bytes = _GROUP_BYTES[held]
         if held == "int4" and self.kernels == "reference":  # which holds a byte for each weight
             group_bytes += _GROUP // 2
@@ -83,6 +85,8 @@ class Precision:
     def kv_bytes(self, heads: Heads, is_latent: bool) -> int:
         """Of one layer's paged KV in one block."""
         vectors = 1 if is_latent else 2
+        if self.kernels == "cuda" and self.has_int8_kv and not is_latent:
+            return BLOCK_SIZE * heads.kv * vectors * (heads.dim + 4)  # with a float32 scale
         if self.kernels != "cpu":
             return BLOCK_SIZE * heads.kv * vectors * heads.dim * self.kv_element_bytes
         # The CPU kernels pad each head, and keep two float32 scales for each token.
@@ -104,13 +108,15 @@ def choose_precision(
     The maker of a checkpoint that `is_quantized` chose each matrix's format, so that choice stands
     unless a setting names another.
     """
-    if kv_dtype == "int8" and kernels != "cpu":
-        raise StartupError("--kv-dtype int8 needs the native CPU kernels: leave the setting out.")
+    if kv_dtype == "int8" and kernels == "reference":
+        raise StartupError(
+            "--kv-dtype int8 needs the native CPU kernels or a GPU: leave the setting out."
+        )
     in_format = partial(Precision, kernels=kernels, has_int8_kv=kv_dtype == "int8")
-    if kernels == "cuda":
-        return in_format("float32" if dtype == "float32" else "bfloat16")
     if quantize in ("int8", "int4"):
         return in_format(quantize)
+    if kernels == "cuda":
+        return in_format("float32" if dtype == "float32" else "bfloat16")
     # In plain torch int8 costs accuracy and gains no speed, so there it has to be asked for.
     if quantize == "auto" and kernels == "cpu":
         return in_format("int8", keeps_stored=is_quantized)

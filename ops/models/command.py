@@ -191,8 +191,7 @@ def _hardware(config: WorkerConfig, memory: int | None, gpu_memory: int | None) 
             raise StartupError("Can't tell what this machine has: describe it with --memory.")
         return hardware
     hardware = Hardware(available_memory() if memory is None else memory, has_cpu_kernels=True)
-    # As at a real start, int8 and int4 run on the CPU.
-    if not gpu_memory or config.device == "cpu" or config.quantize in ("int8", "int4"):
+    if not gpu_memory or config.device == "cpu":
         return hardware
     return replace(hardware, gpus=1, gpu_memory=gpu_memory)
 
@@ -212,6 +211,9 @@ def _sentences(fit: Fit) -> list[str]:
         f"It needs {in_units(fit.needed_bytes)} to start, of which its weights take "
         f"{in_units(fit.weights_bytes)}, and {in_units(fit.free_bytes)} is free.",
     ]
+    if layers := fit.expert_layers_in_ram:
+        size = in_units(fit.experts_in_ram_bytes)
+        lines.append(f"{layers} layers' experts run on the CPU, and take {size} of RAM.")
     if fit.is_estimate:
         lines.append("The weights' size is estimated from the config alone.")
     if fit.would_help:

@@ -18,14 +18,18 @@ from triton.runtime.jit import JITFunction
 
 from tercet.model.compute.backends.cuda.backend import TritonBackend
 from tercet.model.compute.backends.cuda.kernels.properties import DeviceProperties
-from tercet.model.compute.backends.interface import AttentionMetadata, AttentionParams
+from tercet.model.compute.backends.interface import AttentionMetadata, AttentionParams, Norm
+from tercet.model.compute.backends.quantization.blocks import BlockRows
 from tercet.model.compute.worker.gpu.transfer import upload_batch
+from tercet.model.specs.blocks import BLOCK_TYPES
 from tercet.model.specs.spec import Heads
 from tests.support import real_shapes
+from tests.support.blocks import InBlocks
 
 META = torch.device("meta")
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), DeviceProperties(108, 163 << 10)),
+    "sm_86": (GPUTarget("cuda", 86, 32), DeviceProperties(82, 99 << 10)),
     "sm_89": (GPUTarget("cuda", 89, 32), DeviceProperties(128, 99 << 10)),
     "sm_90": (GPUTarget("cuda", 90, 32), DeviceProperties(132, 227 << 10)),
     "sm_100": (GPUTarget("cuda", 100, 32), DeviceProperties(148, 227 << 10)),
@@ -36,6 +40,7 @@ TARGETS = {
 NETWORKS = {
     "dense": real_shapes.QWEN3_8B | {"num_hidden_layers": 1},
     "moe": real_shapes.QWEN3_CODER_30B | {"num_hidden_layers": 1},
+    "hybrid": real_shapes.QWEN3_5_27B | {"num_hidden_layers": 2, "full_attention_interval": 2},
     "v4": real_shapes.V4_FLASH_LAYERS
     | {"num_hidden_layers": 1, "compress_ratios": [4, 0], "n_routed_experts": 32},
 }
@@ -44,7 +49,11 @@ ATTENTIONS = {
     "sinks": AttentionParams(0, Heads(64, 8, 64), 128, sinks=torch.zeros(64)),  # gpt-oss
     "everything": AttentionParams(0, Heads(128, 1, 576), 128, sinks=torch.zeros(128), latent=512),
     "wide": AttentionParams(0, Heads(16, 2, 256)),  # Qwen3-Next
+    "widest": AttentionParams(
+        0, Heads(16, 2, 512), value_norm=Norm(torch.ones(512), 1e-6)
+    ),  # Gemma 4
 }
+QUANTIZED = {"hybrid": {"weights": "int4", "has_int8_kv": True}}
 # Each sequence's first position and length. The later steps must compile nothing, though their pool
 # is one of over 2 GiB, as in serving but not in the profile run.
 FIRST_STEPS = [[(0, 1)], [(4000, 1)], [(4000, 100)], [(0, 1024)], [(0, 4096)]]
@@ -72,6 +81,16 @@ def attention_stepper(attention, backend):
         pool = backend.reserve(blocks * size).view(blocks, 1, size)
         prepared = backend.prepare(AttentionMetadata(upload_batch(batch, META), None, pool))
         attend(torch.empty(len(batch.tokens), attention.inputs, device=META), prepared)
+
+    return step
+
+
+def blocks_stepper(type, backend):
+    data = torch.empty(4096, BLOCK_TYPES[type].row_bytes(4096), dtype=torch.uint8, device=META)
+    layer = backend.embedding(InBlocks(BlockRows(type, data)))
+
+    def step(batch, blocks):
+        layer.apply(layer.rows(batch.tokens.to(META)).to(backend.precision))
 
     return step
 
@@ -114,14 +133,18 @@ class Compiler:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="+", choices=TARGETS)
-    parser.add_argument("--cases", nargs="+", default=[*NETWORKS, *ATTENTIONS])
+    parser.add_argument("--cases", nargs="+", default=[*NETWORKS, *ATTENTIONS, *BLOCK_TYPES])
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     asked, compiler = parser.parse_args(), Compiler()
     for target, case in itertools.product(asked.targets, asked.cases):
         compiler.place = {"target": target, "case": case, "late": False}
-        backend = TritonBackend(getattr(torch, asked.dtype), META, TARGETS[target][1])
+        backend = TritonBackend(
+            getattr(torch, asked.dtype), META, TARGETS[target][1], **QUANTIZED.get(case, {})
+        )
         if case in NETWORKS:
             step = network_stepper(NETWORKS[case], backend)
+        elif case in BLOCK_TYPES:
+            step = blocks_stepper(case, backend)
         else:
             step = attention_stepper(ATTENTIONS[case], backend)
         for chunks in (*FIRST_STEPS, *LATER_STEPS):

@@ -23,11 +23,11 @@ def open_gpu():
     return CudaDevice() if REAL else SimulatedDevice()
 
 
-def triton_backend(precision, num_sms=2):
+def triton_backend(precision, num_sms=2, **formats):
     """With fewer `num_sms`, a small step's attention has fewer KV splits."""
     device = open_gpu().device
     shared_bytes = DeviceProperties.of(device).shared_bytes if REAL else 227 << 10
-    return TritonBackend(precision, device, DeviceProperties(num_sms, shared_bytes))
+    return TritonBackend(precision, device, DeviceProperties(num_sms, shared_bytes), **formats)
 
 
 def assert_rows_close(actual, expected, precision):

@@ -6,6 +6,7 @@ a tensor's value on the host fails.
 """
 
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -14,8 +15,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
+from tercet.model.compute.backends.cuda import device as cuda
+from tercet.model.compute.backends.cuda.kernels.properties import DeviceProperties
+from tercet.model.compute.worker import shard
 from tests.support.interpreter import patch_interpreter
 
+SIMULATED_MACHINE = Path(__file__).with_name("simulated_machine")
 _READS = {"tolist", "numpy", "item", "cpu", "__bool__", "__int__", "__index__", "__float__"}
 _SHAPED_BY_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
@@ -50,7 +55,7 @@ def _repeat(call, results):
 
 
 class SimulatedDevice:
-    device = torch.device("cpu")
+    device, is_unified = torch.device("cpu"), False
 
     def __init__(self, free=2 << 30, peak=0):
         patch_interpreter()
@@ -72,7 +77,12 @@ class SimulatedDevice:
         def defer(*arguments, **keywords):
             recorder.calls.append(partial(launch, *arguments, **keywords))
 
-        with patch.object(InterpretedFunction, "run", defer), _ForbidHostReads(), recorder:
+        with (
+            patch.object(InterpretedFunction, "run", defer),
+            _ForbidHostReads(),
+            recorder,
+            cuda.handling_host_work(recorder.calls.append),
+        ):
             run()
 
         def replay():
@@ -81,3 +91,15 @@ class SimulatedDevice:
                 call()
 
         return replay
+
+
+def install(gpu, setattr=setattr, graph_sizes=(1,)):
+    """Make `gpu` this process's one GPU, for a worker that starts as it would on a real one."""
+    setattr(cuda, "why_unavailable", lambda: None)
+    setattr(cuda, "why_unsupported", lambda: None)
+    setattr(cuda, "CudaDevice", lambda: gpu)
+    setattr(torch.cuda, "device_count", lambda: 1)
+    setattr(torch.cuda, "get_device_name", lambda: "simulated GPU")
+    setattr(DeviceProperties, "of", lambda device: DeviceProperties(1, 99 << 10))
+    for name in ("CAPTURE_SIZES", "_GRAPHS_WITH_EXPERTS_IN_RAM"):
+        setattr(shard, name, graph_sizes)

@@ -110,7 +110,7 @@ INDEXED_AND_WINDOWED = {
     | {"num_hidden_layers": 7, "layer_types": [*["hybrid_sliding", "hybrid"] * 3, "hybrid"]}
     | {"loop_config": _LOOP},
 }
-_FAMILIES = DENSE | MIXTURES_AND_HYBRIDS | INDEXED_AND_WINDOWED
+FAMILIES = DENSE | MIXTURES_AND_HYBRIDS | INDEXED_AND_WINDOWED
 _ENCODER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
 _ENCODER |= {"out_hidden_size": 72, "num_position_embeddings": 4}
 _VIT = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
@@ -144,7 +144,7 @@ def write_tiny_model(
     A type that ends in `_text` is a multimodal family's text model alone.
     For a checkpoint that can be served, call `write_text_side` first: this replaces its config.
     """
-    sizes = _FAMILIES[model_type if model_type in _FAMILIES else model_type.removesuffix("_text")]
+    sizes = FAMILIES[model_type if model_type in FAMILIES else model_type.removesuffix("_text")]
     model = _build(model_type, deepcopy(SHAPE | sizes | config))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():

@@ -14,7 +14,7 @@ from tercet.model.protocol import WorkerConfig
 if __name__ == "__main__":
     config = msgspec.json.decode(sys.stdin.buffer.read(), type=WorkerConfig)
     try:
-        answer = msgspec.json.encode(detect_hardware(config.device, config.quantize))
+        answer = msgspec.json.encode(detect_hardware(config.device))
     except StartupError as refusal:
         answer = msgspec.json.encode(str(refusal))
     print(flush=True)

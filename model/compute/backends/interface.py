@@ -152,9 +152,9 @@ class AttentionParams:
     latent: int | None = None
     # Each query head is followed by a sigmoid gate for its output. Only for a `FusingBackend`.
     is_gated: bool = False
-    # The GPU's kernels have none of the rest.
     value_norm: Norm | None = None
     reads_only: bool = False  # Only queries are given, and another layer has stored the KV.
+    # The GPU's kernels have neither of the last two.
     # [width, distances]. Each query brings a vector of this width, and its product with a key's
     # column is added to their logit. A key further back than the last column gets no bias.
     position_bias: Tensor | None = None

@@ -2,9 +2,10 @@
 
 import sys
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
+from msgspec.structs import replace
 
 from tercet.model.checkpoint.checkpoint import Checkpoint
 from tercet.model.checkpoint.quantized_copies import copy_prefix
@@ -12,6 +13,7 @@ from tercet.model.compute.backends.cpu import library
 from tercet.model.compute.backends.cpu.backend import NativeBackend
 from tercet.model.compute.backends.cpu.packed_cache import PackedCache
 from tercet.model.compute.backends.cuda import device as cuda
+from tercet.model.compute.backends.cuda.host_experts import HostExperts
 from tercet.model.compute.backends.interface import QUANTIZED, Backend
 from tercet.model.compute.backends.reference.backend import ReferenceBackend
 from tercet.model.errors import StartupError
@@ -19,6 +21,9 @@ from tercet.model.machine import available_memory
 from tercet.model.protocol import Device, Dtype, KvDtype, Note, Quantize
 from tercet.model.specs.memory import Hardware
 from tercet.model.specs.precision import Float, Precision, choose_precision
+
+if TYPE_CHECKING:
+    from tercet.model.compute.backends.cuda.platform import Gpu
 
 
 class Platform(Protocol):
@@ -41,15 +46,21 @@ def choose_platform(
     device: Device = "auto",
     is_quantized: bool = False,
     kv_dtype: KvDtype = "auto",
+    expert_layers_in_ram: int = 0,
 ) -> Platform:
     """`stored` and `is_quantized` describe the checkpoint, as for `choose_precision`."""
-    if uses_gpu(device, quantize):
+    if uses_gpu(device):
         from tercet.model.compute.backends.cuda.platform import Gpu  # which imports Triton
 
-        return Gpu(choose_precision("cuda", stored, quantize, dtype, kv_dtype=kv_dtype))
+        gpu = Gpu(choose_precision("cuda", stored, quantize, dtype, kv_dtype=kv_dtype))
+        if not expert_layers_in_ram:
+            return gpu
+        return GpuBesideCpu(
+            gpu, Cpu(stored, quantize, dtype, is_quantized, "auto"), expert_layers_in_ram
+        )
     platform = Cpu(stored, quantize, dtype, is_quantized, kv_dtype)
     if device == "auto" and cuda.why_unavailable() is None:
-        unused = f"The GPU is not in use: {_obstacle(quantize)}."
+        unused = f"The GPU is not in use: {cuda.why_unsupported()}."
         platform.notes += (Note(unused, is_warning=True),)
     elif device == "auto" and sys.platform == "darwin":
         unused = "Tercet can't use a Mac's GPU; `tercet serve FILE.gguf --engine llama.cpp` can."
@@ -57,23 +68,23 @@ def choose_platform(
     return platform
 
 
-def uses_gpu(device: Device, quantize: Quantize) -> bool:
+def uses_gpu(device: Device) -> bool:
     """Raises `StartupError` if one was asked for and can't be had."""
     if device == "cpu":
         return False
-    obstacle = _obstacle(quantize)
+    obstacle = cuda.why_unavailable() or cuda.why_unsupported()
     if obstacle and device == "cuda":
         raise StartupError(f"--device cuda can't be used, because {obstacle}.")
     return obstacle is None
 
 
-def detect_hardware(device: Device, quantize: Quantize) -> Hardware:
+def detect_hardware(device: Device) -> Hardware:
     """Raises `StartupError` if a GPU was asked for and can't be had."""
     has_cpu_kernels = not isinstance(_best_instruction_set(), library.KernelsUnavailable)
-    if not uses_gpu(device, quantize):
+    if not uses_gpu(device):
         return Hardware(available_memory(), has_cpu_kernels)
-    gpus, gpu_memory = torch.cuda.device_count(), cuda.CudaDevice().free_bytes()
-    return Hardware(available_memory(), has_cpu_kernels, gpus, gpu_memory)
+    gpus, gpu = torch.cuda.device_count(), cuda.CudaDevice()
+    return Hardware(available_memory(), has_cpu_kernels, gpus, gpu.free_bytes(), gpu.is_unified)
 
 
 def _best_instruction_set() -> str | library.KernelsUnavailable:
@@ -83,12 +94,6 @@ def _best_instruction_set() -> str | library.KernelsUnavailable:
     except library.KernelsUnavailable as reason:
         return reason
     return best
-
-
-def _obstacle(quantize: Quantize) -> str | None:
-    if quantize in ("int8", "int4") and cuda.why_unavailable() is None:
-        return f"--quantize {quantize} is for CPUs: leave it out, or choose an FP8 checkpoint"
-    return cuda.why_unavailable() or cuda.why_unsupported()
 
 
 class Cpu:
@@ -135,6 +140,26 @@ class Cpu:
 
     def loaded(self) -> tuple[Note, ...]:
         return () if self._store is None or self._store.is_empty else (_update_cache(self._store),)
+
+
+class GpuBesideCpu:
+    """A GPU, with the experts of the first `layers` MoE layers in RAM."""
+
+    def __init__(self, gpu: "Gpu", cpu: Cpu, layers: int) -> None:
+        self.precision = gpu.precision
+        self.notes = (
+            *gpu.notes,
+            *(replace(n, text=f"For experts in RAM: {n.text}") for n in cpu.notes),
+        )
+        self._gpu, self._cpu, self._layers = gpu, cpu, layers
+
+    def open(self, checkpoint: Checkpoint, threads: int, cache: Path | None) -> Backend[Any, Any]:
+        backend = self._gpu.open(checkpoint, threads, cache)
+        backend.keep_in_ram(HostExperts(self._cpu.open(checkpoint, threads, cache), self._layers))
+        return backend
+
+    def loaded(self) -> tuple[Note, ...]:
+        return (*self._gpu.loaded(), *self._cpu.loaded())
 
 
 def _describe(precision: Precision, is_quantized: bool) -> str:

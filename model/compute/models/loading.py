@@ -36,6 +36,7 @@ def load_network(
     kv_dtype: KvDtype = "auto",
     cache: Path | None = None,
     device: Device = "auto",
+    expert_layers_in_ram: int = 0,
     rank: Rank | None = None,
     adapter: Adapter | None = None,
     report: Callable[[Note], None] = lambda note: None,
@@ -43,7 +44,9 @@ def load_network(
     """`cache` is a folder for quantized weights. The network loads whatever state that is in."""
     spec, tensors = checkpoint.spec, checkpoint.tensors
     stored = tensors.float_type(spec.embedding)
-    platform = choose_platform(stored, quantize, dtype, device, tensors.is_quantized, kv_dtype)
+    platform = choose_platform(
+        stored, quantize, dtype, device, tensors.is_quantized, kv_dtype, expert_layers_in_ram
+    )
     backend = platform.open(checkpoint, threads, cache)
     weights = weights_of(checkpoint)
     if adapter:

@@ -145,7 +145,7 @@ def _task_notes(spec: ModelSpec) -> list[Note]:
 
 
 def require_fit(checkpoint: Checkpoint, config: WorkerConfig) -> MemoryPlan:
-    hardware = detect_hardware(config.device, config.quantize)  # A missing GPU is named first.
+    hardware = detect_hardware(config.device)  # A missing GPU is named first.
     spec = checkpoint.spec
     adapter_bytes = adapter.weight_bytes() if (adapter := open_adapter(config, spec)) else 0
     return plan_memory(checkpoint.name, spec, checkpoint.tensors, config, hardware, adapter_bytes)

@@ -10,15 +10,22 @@ import torch
 from tercet.model.checkpoint.checkpoint import Checkpoint
 from tercet.model.checkpoint.lora.adapter import open_adapter
 from tercet.model.compute.backends.cuda import device as cuda
-from tercet.model.compute.backends.platforms import uses_gpu
+from tercet.model.compute.backends.platforms import detect_hardware, uses_gpu
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.models.loading import load_network
 from tercet.model.compute.network import Network
 from tercet.model.compute.worker.executor import Executor, HostExecutor
 from tercet.model.compute.worker.gpu.executor import GpuExecutor
+from tercet.model.compute.worker.gpu.graphs import CAPTURE_SIZES
 from tercet.model.errors import StartupError
 from tercet.model.machine import usable_cores
-from tercet.model.protocol import Device, Note, Quantize, WorkerConfig
+from tercet.model.protocol import Note, WorkerConfig
+from tercet.model.specs.memory import MemoryPlan, memory_planner
+from tercet.model.specs.spec import ExpertsSpec, ModelSpec, weights_in
+from tercet.model.units import in_units
+
+# With more sequences the CPU's experts take most of a step, and checking a graph would be slow.
+_GRAPHS_WITH_EXPERTS_IN_RAM = CAPTURE_SIZES[:5]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +47,7 @@ def refusals() -> Iterator[None]:
 
 
 def join_process_group(config: WorkerConfig, rank: Rank, rendezvous: str) -> None:
-    if on_gpu := uses_gpu(config.device, config.quantize):
+    if on_gpu := uses_gpu(config.device):
         cuda.select(rank.index)
     rank.join(rendezvous, on_gpu)
 
@@ -51,6 +58,11 @@ def load_shard(config: WorkerConfig, rank: Rank) -> ModelShard:
         cache /= f"rank-{rank.index}-of-{rank.size}"
     notes: list[Note] = []
     checkpoint = Checkpoint(Path(config.checkpoint))
+    adapter, in_ram = open_adapter(config, checkpoint.spec), 0
+    if uses_gpu(config.device):
+        plan = _plan_for_own_gpu(checkpoint, config, adapter.weight_bytes() if adapter else 0)
+        if in_ram := plan.expert_layers_in_ram:
+            notes.append(_placement_note(checkpoint.spec, plan))
     network = load_network(
         checkpoint,
         quantize=config.quantize,
@@ -59,17 +71,45 @@ def load_shard(config: WorkerConfig, rank: Rank) -> ModelShard:
         threads=max(1, (config.threads or usable_cores()) // rank.size),
         cache=cache,
         device=config.device,
+        expert_layers_in_ram=in_ram,
         rank=rank,
-        adapter=open_adapter(config, checkpoint.spec),
+        adapter=adapter,
         report=notes.append,
     )
     if checkpoint.spec.text_encoder:  # It has no decode steps to capture, and no KV to size.
         return ModelShard(network, HostExecutor(network), tuple(notes))
-    executor = open_executor(network, config.device, config.quantize, rank)
+    executor = open_executor(network, config, rank, in_ram > 0)
     return ModelShard(network, executor, tuple(notes))
 
 
-def open_executor(network: Network, device: Device, quantize: Quantize, rank: Rank) -> Executor:
-    if uses_gpu(device, quantize):
-        return GpuExecutor(network, cuda.CudaDevice(), rank=rank)
-    return HostExecutor(network)
+def open_executor(
+    network: Network, config: WorkerConfig, rank: Rank, has_experts_in_ram: bool
+) -> Executor:
+    if not uses_gpu(config.device):
+        return HostExecutor(network)
+    # All ranks need graphs of the same sizes, and each places its own experts.
+    sizes = _GRAPHS_WITH_EXPERTS_IN_RAM if has_experts_in_ram and rank.size == 1 else CAPTURE_SIZES
+    return GpuExecutor(
+        network,
+        cuda.CudaDevice(),
+        graph_sizes=sizes,
+        rank=rank,
+        context_length=config.context_length,
+    )
+
+
+def _plan_for_own_gpu(
+    checkpoint: Checkpoint, config: WorkerConfig, adapter_bytes: int
+) -> MemoryPlan:
+    hardware = detect_hardware(config.device)
+    plan_for = memory_planner(checkpoint.spec, checkpoint.tensors, config, hardware, adapter_bytes)
+    return plan_for(config.device, config.quantize, config.tensor_parallel)
+
+
+def _placement_note(spec: ModelSpec, plan: MemoryPlan) -> Note:
+    layers = sum(isinstance(part, ExpertsSpec) for part in weights_in(spec.layers))
+    return Note(
+        f"The experts of {plan.expert_layers_in_ram} of {layers} layers are in RAM "
+        f"({in_units(plan.experts_in_ram)}) and run on the CPU. The other weights are on the GPU "
+        f"({in_units(plan.weights)}); a lower --context-length puts more experts there."
+    )

@@ -42,7 +42,7 @@ WRITERS = {
     "deepseek_v4": write_deepseek_v4,  # in FP8 and FP4
     "idefics3": write_vision_model,
 }
-CANNOT_BE_SPLIT = ("qwen3_5", "idefics3")
+NOT_SPLIT = ("qwen3_5", "idefics3")  # A shard of either would be mostly padding.
 
 
 @pytest.fixture(scope="module", params=WRITERS)
@@ -64,7 +64,7 @@ class Meter:
 @pytest.mark.parametrize("kernels", NATIVE[-1:])
 @pytest.mark.parametrize(("weights", "ranks"), [("int8", 1), ("int4", 2), ("float32", 1)])
 def test_the_plan_is_what_loading_takes(checkpoint, kernels, weights, ranks, monkeypatch):
-    ranks = 1 if checkpoint.spec.model_type in CANNOT_BE_SPLIT else ranks
+    ranks = 1 if checkpoint.spec.model_type in NOT_SPLIT else ranks
     meter, parameter = Meter(), WeightLoader.parameter
 
     def metered(loader, spec):
@@ -225,9 +225,8 @@ def test_the_plan_counts_a_shard_that_cuts_across_fp8_blocks_as_floats():
     assert weights(192) - weights(256) == 256 * 2 * (256 - 68)
 
 
-@pytest.mark.parametrize("hardware", [Hardware(GIB, False), Hardware(GIB, True, 1, 8 * GIB)])
-def test_int8_kv_is_refused_where_no_kernel_reads_it(checkpoint, hardware):
-    config = WorkerConfig("", (), kv_dtype="int8")
+def test_int8_kv_is_refused_where_no_kernel_reads_it(checkpoint):
+    config, hardware = WorkerConfig("", (), kv_dtype="int8"), Hardware(GIB, False)
     with pytest.raises(StartupError, match="--kv-dtype int8 needs the native CPU kernels"):
         plan_memory("it", checkpoint.spec, checkpoint.tensors, config, hardware)
 

@@ -1,4 +1,4 @@
 """The GPU backend, for NVIDIA's GPUs and, through ROCm, AMD's.
 
-`device` and `tolerance` can be imported anywhere. The other modules import Triton.
+`device`, `host_experts` and `tolerance` can be imported anywhere. The others import Triton.
 """

@@ -1,57 +1,80 @@
 """The `Backend` for GPUs, which launches the Triton kernels.
 
 The residual stream is float32, and so is every accumulator. Weights, KV and the activations inside
-a block have the working precision, which is `precision`: bfloat16 or float32. The blocks accept any
-`Linear`, such as one that tensor parallelism has wrapped, but only this backend's own layers avoid
-a round trip through float32.
+a block have the working precision, which is `precision`: bfloat16 or float32. Quantized weights and
+KV are widened to it inside the kernels. The blocks accept any `Linear`, such as one with a LoRA
+adapter, but only this backend's own layers avoid a round trip through float32.
 """
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 import torch
 import triton
 from torch import Tensor
 
-from tercet.model.compute.backends.cuda.kernels import sinkhorn, sparse
+from tercet.model.compute.backends.composed import ConcatenatedLinear, ReorderedLinear
+from tercet.model.compute.backends.cuda.kernels import delta_net, sinkhorn, sparse
 from tercet.model.compute.backends.cuda.kernels.attention import attend
-from tercet.model.compute.backends.cuda.kernels.experts import TritonMoe
+from tercet.model.compute.backends.cuda.kernels.experts import TritonMoe, can_stack
 from tercet.model.compute.backends.cuda.kernels.linear import (
     BlasLinear,
     TritonLinear,
     merge_linears,
 )
-from tercet.model.compute.backends.cuda.kernels.matmul import (
-    StackedWeights,
-    common_encoding,
-    load_floats,
-    load_stacked,
-)
 from tercet.model.compute.backends.cuda.kernels.paged import TritonMetadata, rope_and_store_kv
 from tercet.model.compute.backends.cuda.kernels.properties import DeviceProperties
 from tercet.model.compute.backends.cuda.kernels.rowwise import activate, rms_norm
+from tercet.model.compute.backends.cuda.kernels.weights import (
+    QuantizedMatrix,
+    Storage,
+    load_floats,
+    load_stacked,
+)
 from tercet.model.compute.backends.interface import (
     AttentionMetadata,
     AttentionParams,
+    DeltaNetParams,
+    ExactMatrix,
     Expert,
     FusedMoe,
     Linear,
     Matrix,
+    MlpLayers,
     Norm,
+    RouterParams,
+    StateMetadata,
 )
-from tercet.model.compute.backends.reference.backend import ReferenceBackend
+from tercet.model.compute.backends.reference.backend import (
+    LoopedMoe,
+    ReferenceBackend,
+    expert_layers,
+)
 from tercet.model.compute.backends.reference.sinkhorn import Balance, Sinkhorn
 from tercet.model.compute.backends.reference.sparse import SparseKernels
-from tercet.model.specs.spec import Activation, Heads
+from tercet.model.specs.precision import GPU_BLOCKS, WeightFormat, embedding_format
+from tercet.model.specs.spec import Activation, DeltaNetSpec, Heads
 
 
 class TritonBackend:
-    name = "triton"
+    """With `weights` of int8 or int4, floats and FP8 are rounded to that as they load."""
 
     def __init__(
-        self, precision: torch.dtype, device: torch.device, properties: DeviceProperties
+        self,
+        precision: torch.dtype,
+        device: torch.device,
+        properties: DeviceProperties,
+        weights: WeightFormat = "bfloat16",
+        has_int8_kv: bool = False,
     ) -> None:
+        self.name = f"triton with {weights} weights" if weights in GPU_BLOCKS else "triton"
+        if has_int8_kv:
+            self.name += " with int8 KV"
+        self.reference = ReferenceBackend(precision, has_int8_kv=has_int8_kv)
+        self._weights = weights
         self.precision = precision
         self.device = device
         self._properties = properties
@@ -63,25 +86,44 @@ class TritonBackend:
 
     def without_split_kv(self) -> "TritonBackend":
         """A backend whose attention never splits KV, as in a step that fills the GPU anyway."""
-        return TritonBackend(self.precision, self.device, replace(self._properties, num_sms=0))
+        other = copy(self)
+        other._properties = replace(self._properties, num_sms=0)
+        return other
+
+    def as_held(self, matrix: Matrix, is_embedding: bool = False) -> Matrix:
+        """The matrix with the values that this backend gives it, by the rule of `held_format`."""
+        type = GPU_BLOCKS.get(embedding_format(self._weights) if is_embedding else self._weights)
+        if not type or isinstance(matrix, ExactMatrix):
+            return matrix
+        is_rounded = Storage.of(matrix).format in (None, "fp8")
+        return QuantizedMatrix(matrix, type, self.device) if is_rounded else matrix
+
+    def expert_as_held(self, expert: Expert) -> Expert:
+        gate, up, down = map(self.as_held, (expert.gate, expert.up, expert.down))
+        return Expert(gate, up, down, expert.biases)
 
     def linear(self, matrices: Sequence[Matrix], bias: Tensor | None = None) -> Linear:
-        if common_encoding(matrices) is None:
-            return self.blas_linear(matrices, bias)
-        stacked = load_stacked([matrices], bias, self.precision, self.device)
-        return TritonLinear(stacked, self.precision, self._properties)
+        """Neighbouring matrices share a launch if they are stored alike."""
+        parts, first = [], 0
+        for storage, group in groupby(map(self.as_held, matrices), Storage.of):
+            alike = list(group)
+            end = first + sum(matrix.shape[0] for matrix in alike)
+            build = self._triton_linear if storage.format else self.blas_linear
+            parts.append(build(alike, None if bias is None else bias[first:end]))
+            first = end
+        return parts[0] if len(parts) == 1 else ConcatenatedLinear(parts)
 
     def blas_linear(self, matrices: Sequence[Matrix], bias: Tensor | None = None) -> BlasLinear:
-        """A layer that needs none of our kernels, because FP8 or FP4 is dequantized as it loads."""
+        """A layer that needs none of our kernels, because it is dequantized as it loads."""
         return BlasLinear(load_floats(matrices, self.precision, self.device), bias)
 
     def embedding(self, matrix: Matrix) -> Linear:
-        stacked = StackedWeights(
-            load_floats([matrix], self.precision, self.device)[None], matrix.shape[1]
-        )
-        return TritonLinear(stacked, self.precision, self._properties)
+        return self._triton_linear([self.as_held(matrix, is_embedding=True)], None)
 
     def experts(self, experts: Sequence[Expert], activation: Activation) -> FusedMoe:
+        experts = list(map(self.expert_as_held, experts))
+        if not can_stack(experts):
+            return LoopedMoe(expert_layers(self.linear, experts), activation)
         return TritonMoe(experts, activation, self.precision, self.device, self._properties)
 
     def sparse(self) -> SparseKernels:
@@ -96,7 +138,7 @@ class TritonBackend:
         return torch.zeros(size, dtype=torch.uint8, device=self.device)
 
     def kv_bytes(self, heads: Heads, latent: bool = False) -> int:
-        return ReferenceBackend(self.precision).kv_bytes(heads, latent)
+        return self.reference.kv_bytes(heads, latent)
 
     def prepare(self, metadata: AttentionMetadata) -> TritonMetadata:
         return TritonMetadata.of(metadata)
@@ -135,6 +177,38 @@ class TritonBackend:
 
         return block
 
+    def delta_net_block(
+        self, norm: Norm | None, qkvz: Linear, params: DeltaNetParams, output: Linear
+    ) -> Callable[[Tensor, StateMetadata, Tensor], None]:
+        norm, params = norm and self.norm_on_device(norm), self.delta_net_on_device(params)
+        project, project_out = self._apply_of(qkvz), self._apply_of(output)
+        channels, columns, beta_and_dt = params.taps.shape[1], None, params.beta_and_dt
+        if params.spec.is_interleaved:
+            columns, rows = (order.to(self.device) for order in _deinterleaving(params.spec))
+            beta_and_dt = beta_and_dt.index_select(0, rows)
+
+        def block(hidden: Tensor, metadata: StateMetadata, out: Tensor) -> None:
+            x = rms_norm(hidden, norm, torch.float32) if norm else hidden
+            projected = project(x.to(self.precision).contiguous())
+            if columns is not None:
+                projected = projected.index_select(1, columns)
+            qkv = delta_net.convolve(params, projected[:, :channels], metadata)
+            heads = delta_net.delta_rule(params, qkv, x @ beta_and_dt.T, metadata)
+            out += project_out(delta_net.gated_norm(params, heads, projected[:, channels:]))
+
+        return block
+
+    def moe_block(
+        self, norm: Norm | None, router: RouterParams, experts: FusedMoe, shared: MlpLayers | None
+    ) -> None:
+        """The router is left to torch."""
+
+    def delta_net_on_device(self, params: DeltaNetParams) -> DeltaNetParams:
+        small = (params.beta_and_dt, params.taps, params.decay_rates, params.dt_bias)
+        beta_and_dt, taps, decay_rates, dt_bias = map(self._vector, small)
+        norm = self.norm_on_device(params.norm)
+        return DeltaNetParams(params.spec, beta_and_dt, taps, decay_rates, dt_bias, norm)
+
     def norm_on_device(self, norm: Norm) -> Norm:
         return replace(norm, weight=self._vector(norm.weight))
 
@@ -143,8 +217,16 @@ class TritonBackend:
             attention,
             query_norm=attention.query_norm and self.norm_on_device(attention.query_norm),
             key_norm=attention.key_norm and self.norm_on_device(attention.key_norm),
+            value_norm=attention.value_norm and self.norm_on_device(attention.value_norm),
             sinks=None if attention.sinks is None else self._vector(attention.sinks),
         )
+
+    def _triton_linear(self, matrices: Sequence[Matrix], bias: Tensor | None) -> Linear:
+        stacked = load_stacked([matrices], bias, self.precision, self.device)
+        linear = TritonLinear(stacked, self.precision, self._properties)
+        if (order := stacked.storage.column_order) is None:
+            return linear
+        return ReorderedLinear(linear, torch.tensor(order).to(self.device), stacked.storage.inputs)
 
     def _vector(self, values: Tensor) -> Tensor:
         """Always a copy, because Triton would recompile for a view with another alignment."""
@@ -155,10 +237,15 @@ class TritonBackend:
     ) -> Callable[[Tensor, TritonMetadata], Tensor]:
         """As `attention`, but the result stays in the working precision."""
         attention = self.attention_on_device(attention)
+        heads, kv_dtype = attention.heads, self.reference.kv_dtype(bool(attention.latent))
 
         def run_attention(qkv: Tensor, metadata: TritonMetadata) -> Tensor:
-            queries = rope_and_store_kv(attention, qkv, metadata, self.precision)
-            return attend(attention, queries, metadata, self._properties)
+            queries = rope_and_store_kv(attention, qkv, metadata, self.precision, kv_dtype)
+            out = attend(attention, queries, metadata, kv_dtype, self._properties)
+            if attention.is_gated:
+                gates = qkv.view(len(qkv), -1, heads.dim)[:, 1 : 2 * heads.queries : 2]
+                out.view_as(gates).mul_(gates.sigmoid())
+            return out
 
         return run_attention
 
@@ -166,4 +253,18 @@ class TritonBackend:
         """The layer as a function whose input and output have the working precision."""
         if isinstance(layer, BlasLinear | TritonLinear):
             return layer.apply
+        if isinstance(layer, ConcatenatedLinear):
+            parts = list(map(self._apply_of, layer.parts))
+            return lambda x: torch.cat([part(x) for part in parts], dim=1)
         return lambda x: layer(x.float()).to(self.precision)
+
+
+def _deinterleaving(spec: DeltaNetSpec) -> tuple[Tensor, Tensor]:
+    """The orders that put the outputs of `qkvz`, and of `beta_and_dt`, part after part."""
+    sharing = spec.value_heads // spec.key_heads
+
+    def order(widths: list[int]) -> Tensor:
+        places = torch.arange(spec.key_heads * sum(widths)).view(spec.key_heads, -1)
+        return torch.cat([part.flatten() for part in places.split_with_sizes(widths, dim=1)])
+
+    return order([spec.key_dim] * 2 + [sharing * spec.value_dim] * 2), order([sharing] * 2)

@@ -14,22 +14,26 @@ from torch import Tensor
 
 from tercet.model.compute.backends.cuda import self_test
 from tercet.model.compute.backends.cuda.backend import TritonBackend
-from tercet.model.compute.backends.cuda.kernels.matmul import common_encoding
+from tercet.model.compute.backends.cuda.host_experts import HostExperts
 from tercet.model.compute.backends.cuda.kernels.paged import TritonMetadata
+from tercet.model.compute.backends.cuda.kernels.weights import Storage
 from tercet.model.compute.backends.cuda.tolerance import summary
 from tercet.model.compute.backends.interface import (
     AttentionMetadata,
     AttentionParams,
+    DeltaNetParams,
     Expert,
     FusedMoe,
     Linear,
     Matrix,
+    MlpLayers,
     Norm,
+    RouterParams,
+    StateMetadata,
 )
 from tercet.model.compute.backends.reference import sparse
 from tercet.model.compute.backends.reference.backend import (
     LoopedMoe,
-    ReferenceBackend,
     expert_layers,
 )
 from tercet.model.compute.backends.reference.sinkhorn import Balance, Sinkhorn, plain_balance
@@ -42,35 +46,41 @@ T = TypeVar("T")
 class CheckedBackend:
     def __init__(self, kernels: TritonBackend, warn: Callable[[str], None]) -> None:
         self.name, self.device, self.precision = kernels.name, kernels.device, kernels.precision
-        self._kernels = kernels
-        self._reference = ReferenceBackend(kernels.precision)
+        self._kernels, self._reference = kernels, kernels.reference
+        self._host_experts: HostExperts | None = None
         self._warn = warn
         self._results: dict[tuple[str, Hashable], bool] = {}
 
+    def keep_in_ram(self, host_experts: HostExperts) -> None:
+        """`name` stays as it is: a worker's replacement may place its experts otherwise."""
+        self._host_experts = host_experts
+
     def linear(self, matrices: Sequence[Matrix], bias: Tensor | None = None) -> Linear:
-        if encoding_and_group := common_encoding(matrices):
-            shape = (encoding_and_group, *(matrix.shape for matrix in matrices), bias is None)
+        matrices = list(map(self._kernels.as_held, matrices))
+        storages = tuple(map(Storage.of, matrices))
+        if formats := dict.fromkeys(each.format.upper() for each in storages if each.format):
+            shape = (storages, *(matrix.shape for matrix in matrices), bias is None)
             layer = self._kernels.linear(matrices, bias)
             test = partial(self_test.check_linear, self._kernels, layer, matrices, bias)
-            if self._passes(f"{encoding_and_group[0].upper()} matmul", shape, test):
+            if self._passes(f"{' and '.join(formats)} matmul", shape, test):
                 return layer
         return self._kernels.blas_linear(matrices, bias)
 
     def embedding(self, matrix: Matrix) -> Linear:
+        matrix = self._kernels.as_held(matrix, is_embedding=True)
         layer = self._kernels.embedding(matrix)
-        test = partial(self_test.check_linear, self._kernels, layer, [matrix], None)
-        if self._passes("output head", matrix.shape, test):
+        test = partial(self_test.check_embedding, self._kernels, layer, matrix)
+        if self._passes("output head", (Storage.of(matrix), matrix.shape), test):
             return layer
         return self._kernels.blas_linear([matrix])
 
     def experts(self, experts: Sequence[Expert], activation: Activation) -> FusedMoe:
+        if self._host_experts and self._host_experts.layers_left:
+            return self._host_experts.build(experts, activation)
+        experts = list(map(self._kernels.expert_as_held, experts))
         first = experts[0]
-        shape = (
-            len(experts),
-            first.gate.shape,
-            common_encoding([first.gate]),
-            first.biases is None,
-        )
+        storages = tuple(map(Storage.of, (first.gate, first.up, first.down)))
+        shape = (len(experts), storages, first.biases is None)
         moe = self._kernels.experts(experts, activation)
         test = partial(self_test.check_experts, self._kernels, moe, experts, activation)
         if self._passes("experts", shape, test):
@@ -146,13 +156,30 @@ class CheckedBackend:
             return self._kernels.mlp_block(norm, gate, up, down)
         return self._reference.mlp_block(self._kernels.norm_on_device(norm), gate, up, down)
 
+    def delta_net_block(
+        self, norm: Norm | None, qkvz: Linear, params: DeltaNetParams, output: Linear
+    ) -> Callable[[Tensor, StateMetadata, Tensor], None] | None:
+        spec = params.spec
+        shape = (spec.key_heads, spec.key_dim, spec.value_heads, spec.value_dim, len(params.taps))
+        test = partial(self_test.check_delta_net, self._kernels, params)
+        if self._passes("delta net", shape, test) and (not norm or self._rowwise_passes(norm)):
+            return self._kernels.delta_net_block(norm, qkvz, params, output)
+        return None
+
+    def moe_block(
+        self, norm: Norm | None, router: RouterParams, experts: FusedMoe, shared: MlpLayers | None
+    ) -> None:
+        """The router is left to torch."""
+
     def _rowwise_passes(self, norm: Norm) -> bool:
         test = partial(self_test.check_rowwise, self._kernels, norm)
         return self._passes("norm and activation", len(norm.weight), test)
 
     def _attention_passes(self, attention: AttentionParams) -> bool:
-        options = (attention.window, attention.query_norm, attention.key_norm, attention.sinks)
-        shape = (attention.heads, attention.latent, *(option is None for option in options))
+        norms = (attention.query_norm, attention.key_norm, attention.value_norm)
+        absent = [option is None for option in (attention.window, attention.sinks, *norms)]
+        kind = (attention.latent, attention.is_gated, attention.reads_only)
+        shape = (attention.heads, *kind, *absent)
         test = partial(self_test.check_attention, self._kernels, attention)
         return self._passes("attention", shape, test)
 

@@ -4,17 +4,43 @@
 `torch.cuda` functions, so `CudaDevice` serves AMD's GPUs too.
 """
 
+import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from importlib.util import find_spec
 from typing import Protocol
 
 import torch
 from torch import distributed
 
+from tercet.model.machine import available_memory
+
+HostWork = Callable[[], None]
+_handle_host_work: ContextVar[Callable[[HostWork], None]] = ContextVar("handle_host_work")
+
+
+def run_on_host(work: HostWork) -> None:
+    """For the part of a step that the CPU does, which may wait for the device.
+
+    A graph can't hold it, so a capture makes one graph before it and another after it.
+    """
+    _handle_host_work.get(operator.call)(work)
+
+
+@contextmanager
+def handling_host_work(handle: Callable[[HostWork], None]) -> Iterator[None]:
+    token = _handle_host_work.set(handle)
+    try:
+        yield
+    finally:
+        _handle_host_work.reset(token)
+
 
 class GpuDevice(Protocol):
     device: torch.device
+    is_unified: bool  # Its memory is the host's, as on a DGX Spark or a Jetson.
 
     def free_bytes(self) -> int:
         """The memory that is free once torch's allocator has released its cache."""
@@ -37,6 +63,9 @@ class CudaDevice:
 
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
+        # An AMD APU is integrated too, but its driver reports the share that it may really use.
+        is_integrated = torch.cuda.get_device_properties(self.device).is_integrated
+        self.is_unified = bool(is_integrated) and torch.version.hip is None
         self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         self._pool = torch.cuda.graph_pool_handle()
         # The memory pool is usable only for as long as one of its graphs is alive.
@@ -44,7 +73,12 @@ class CudaDevice:
 
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.device)[0]
+        free, total = torch.cuda.mem_get_info(self.device)
+        if not self.is_unified:
+            return free
+        # The driver counts the page cache as used, and reading the weights has just filled that.
+        # Device memory can't be swapped, so the system is left an eighth, from 1 GiB to 8.
+        return max(0, available_memory() - min(max(total // 8, 1 << 30), 8 << 30))
 
     def peak_bytes(self, run: Callable[[], object]) -> int:
         torch.cuda.empty_cache()
@@ -60,7 +94,7 @@ class CudaDevice:
         with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
             torch.cuda.set_sync_debug_mode("error")
         try:
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(self._stream), handling_host_work(lambda work: None):
                 run()
         finally:
             torch.cuda.set_sync_debug_mode("default")
@@ -71,14 +105,32 @@ class CudaDevice:
         # invalidates a capture.
         if (group := distributed.group.WORLD) is not None:
             group._wait_for_pending_works()
-        self._graphs.append(graph := torch.cuda.CUDAGraph())
-        stream = torch.cuda.current_stream()
+        pieces: list[Callable[[], None]] = []
+        stream, capturing = torch.cuda.current_stream(), ExitStack()
+
+        def begin_graph() -> None:
+            self._graphs.append(graph := torch.cuda.CUDAGraph())
+            pieces.append(graph.replay)
+            capturing.enter_context(
+                torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
+            )
+
+        def cut(work: HostWork) -> None:
+            capturing.close()
+            pieces.append(work)
+            begin_graph()
+
+        def replay() -> None:
+            for piece in pieces:
+                piece()
+
         try:
-            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            with capturing, handling_host_work(cut):
+                begin_graph()
                 run()
         finally:
             torch.cuda.set_stream(stream)  # A failed capture leaves torch on the capture's stream.
-        return graph.replay
+        return replay
 
 
 def select(index: int) -> None:

@@ -11,19 +11,22 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tercet.model.compute.backends.cuda.backend import TritonBackend
-from tercet.model.compute.backends.cuda.kernels import rowwise
+from tercet.model.compute.backends.cuda.kernels import delta_net, rowwise
 from tercet.model.compute.backends.cuda.kernels.matmul import ROW_COUNTS
 from tercet.model.compute.backends.cuda.tolerance import require_close
 from tercet.model.compute.backends.interface import (
     AttentionMetadata,
     AttentionParams,
+    DeltaNetParams,
     Expert,
     FusedMoe,
     Linear,
     Matrix,
     Norm,
+    StateMetadata,
 )
 from tercet.model.compute.backends.reference import backend as reference
 from tercet.model.compute.backends.reference import sparse
@@ -51,17 +54,33 @@ def check_rowwise(kernels: TritonBackend, norm: Norm) -> None:
 def check_linear(
     kernels: TritonBackend, layer: Linear, matrices: Sequence[Matrix], bias: Tensor | None
 ) -> None:
-    """Compares the first outputs, and the last ones, where a 32-bit offset would overflow."""
-    first, last = matrices[0][:_SAMPLE], matrices[-1][max(0, matrices[-1].shape[0] - _SAMPLE) :]
-    outputs = sum(matrix.shape[0] for matrix in matrices)
-    columns = [*range(len(first)), *range(outputs - len(last), outputs)]
-    weights = torch.cat([first.cpu().float(), last.cpu().float()])
+    columns, weights = _sample_rows(matrices)
     for rows in ROW_COUNTS:
         # The input is rounded beforehand. An output head's rows for unused tokens are nearly equal,
         # so all their outputs can be near zero, where the input's rounding would dominate.
         x = _randn(rows, weights.shape[1]).to(kernels.precision).float()
         expected = x @ weights.T + (0 if bias is None else bias.cpu()[columns])
         require_close(layer(x.to(kernels.device))[:, columns], expected, kernels.precision)
+
+
+def check_embedding(kernels: TritonBackend, layer: Linear, matrix: Matrix) -> None:
+    check_linear(kernels, layer, [matrix], None)
+    indices, weights = _sample_rows([matrix])
+    rows = layer.rows(torch.tensor(indices, dtype=torch.int32).to(kernels.device))
+    require_close(rows, weights, kernels.precision)
+
+
+def _sample_rows(matrices: Sequence[Matrix]) -> tuple[list[int], Tensor]:
+    """Each matrix's first rows, and its last ones, where a 32-bit offset would overflow."""
+    indices: list[int] = []
+    weights, first = [], 0
+    for matrix in matrices:
+        rows = range(matrix.shape[0])
+        for end in (rows[:_SAMPLE], rows[-_SAMPLE:]):
+            indices += range(first + end.start, first + end.stop)
+            weights.append(matrix[end.start : end.stop].cpu().float())
+        first += len(rows)
+    return indices, torch.cat(weights)
 
 
 def check_experts(
@@ -101,31 +120,91 @@ def _with_test_values(attention: AttentionParams) -> AttentionParams:
         key_norm=attention.key_norm and replace(norm, weight=norm.weight.flip(0)),
         sinks=None if attention.sinks is None else 2 + _randn(attention.heads.queries),
         latent=attention.latent,
+        is_gated=attention.is_gated,
+        value_norm=attention.value_norm and replace(norm, weight=norm.weight.roll(1)),
+        reads_only=attention.reads_only,
     )
 
 
 def check_attention(kernels: TritonBackend, attention: AttentionParams) -> None:
-    """A prefill step and then a decode step, both with split KV and without."""
+    """A prefill step and then a decode step: with split KV and RoPE, and with neither.
+
+    The kernels' parameters don't say how much of a head is rotated, so a gated head gets a quarter,
+    as in the published models.
+    """
     attention, heads = _with_test_values(attention), attention.heads
-    oracle = reference.ReferenceBackend(kernels.precision)
+    oracle = kernels.reference
+    precision = torch.bfloat16 if oracle.has_int8_kv else kernels.precision  # for the tolerance
+    writer = replace(attention, reads_only=False)
     for backend, rotates in ((kernels, heads.dim % 2 == 0), (kernels.without_split_kv(), False)):
         shape = (6, 1, kernels.kv_bytes(heads, bool(attention.latent)))
         pool = torch.full(shape, 0xFF, dtype=torch.uint8, device=kernels.device)  # all NaN
         reference_pool = torch.zeros(shape, dtype=torch.uint8)
         for chunks in _STEPS:
             batch = _batch(chunks, torch.device("cpu"))
-            qkv = _randn(len(batch.tokens), attention.inputs).to(kernels.precision)
-            angles = _randn(len(qkv), heads.dim // 2) * 3
-            rotation = torch.cat([angles.cos(), angles.sin()], dim=1) if rotates else None
-            expected = oracle.attention(attention)(
-                qkv.float(), AttentionMetadata(batch, rotation, reference_pool)
+            angles = (
+                _randn(len(batch.tokens), max(1, heads.dim // (8 if attention.is_gated else 2))) * 3
             )
+            rotation = torch.cat([angles.cos(), angles.sin()], dim=1) if rotates else None
+            on_host = AttentionMetadata(batch, rotation, reference_pool)
             rotation = None if rotation is None else rotation.to(kernels.device)
             metadata = backend.prepare(
                 AttentionMetadata(_batch(chunks, kernels.device), rotation, pool)
             )
-            actual = backend.attention(attention)(qkv.to(kernels.device), metadata)
-            require_close(actual, expected, kernels.precision)
+            for layer in (writer, attention) if attention.reads_only else (attention,):
+                qkv = _randn(len(batch.tokens), layer.inputs).to(kernels.precision)
+                actual = backend.attention(layer)(qkv.to(kernels.device), metadata)
+                require_close(actual, oracle.attention(layer)(qkv.float(), on_host), precision)
+
+
+def check_delta_net(kernels: TritonBackend, params: DeltaNetParams) -> None:
+    """Two sequences' prompts and then a decode step, from slots that hold NaN."""
+    spec, (taps, channels), device = params.spec, params.taps.shape, kernels.device
+    heads, norm = spec.value_heads, Norm(1 + _randn(spec.value_dim) / 4, 1e-6)
+    params = DeltaNetParams(
+        spec, _randn(1, 1), _randn(taps, channels), -_randn(heads).exp() / 8, _randn(heads), norm
+    )
+    qkvz = _randn(2, 3, channels + heads * spec.value_dim).to(kernels.precision)
+    beta_and_dt, on_device = _randn(2, 3, 2 * heads), kernels.delta_net_on_device(params)
+    expected = _recurrent_delta_net(params, qkvz.float(), beta_and_dt)
+    shapes = (2, taps - 1, channels), (2, heads * spec.key_dim, spec.value_dim)
+    conv_states, states = (torch.full(shape, torch.nan, device=device) for shape in shapes)
+    slots = torch.tensor([1, 0], dtype=torch.int32).to(device)
+    for step in (slice(0, 2), slice(2, 3)):
+        batch = _batch([(step.start, step.stop - step.start)] * 2, device)
+        metadata = StateMetadata(replace(batch, states=slots), conv_states, states)
+        x, gates = (
+            each[:, step].flatten(0, 1).contiguous().to(device) for each in (qkvz, beta_and_dt)
+        )
+        qkv = delta_net.convolve(on_device, x[:, :channels], metadata)
+        out = delta_net.delta_rule(on_device, qkv, gates, metadata)
+        actual = delta_net.gated_norm(on_device, out, x[:, channels:])
+        require_close(actual, expected[:, step].flatten(0, 1), kernels.precision)
+
+
+def _recurrent_delta_net(params: DeltaNetParams, qkvz: Tensor, beta_and_dt: Tensor) -> Tensor:
+    """The definition in `layers/delta_net.py`, for [sequences, tokens, width] from position 0."""
+    spec, (taps, channels), (sequences, tokens, _) = params.spec, params.taps.shape, qkvz.shape
+    padded = functional.pad(qkvz[..., :channels], (0, 0, taps - 1, 0))
+    qkv = functional.silu((padded.unfold(1, taps, 1) * params.taps.T).sum(3))
+    keys, values = qkv.tensor_split([2 * spec.key_heads * spec.key_dim], dim=2)
+    keys = functional.normalize(keys.view(sequences, tokens, -1, 1, spec.key_dim), dim=4)
+    queries, keys = keys.repeat_interleave(spec.value_heads // spec.key_heads, 2).chunk(2, dim=2)
+    values = values.view(sequences, tokens, -1, 1, spec.value_dim)
+    beta, dt = beta_and_dt.chunk(2, dim=2)
+    decay = (params.decay_rates * functional.softplus(dt + params.dt_bias)).exp()[..., None, None]
+    state, outputs = torch.zeros(sequences, spec.value_heads, spec.key_dim, spec.value_dim), []
+    for t in range(tokens):
+        state *= decay[:, t]
+        state += (
+            keys[:, t].mT
+            * (values[:, t] - keys[:, t] @ state)
+            * beta[:, t, :, None, None].sigmoid()
+        )
+        outputs.append(queries[:, t] @ state * spec.key_dim**-0.5)
+    gate = torch.sigmoid if spec.gate_is_sigmoid else functional.silu
+    heads = reference.rms_norm(torch.stack(outputs, dim=1), params.norm)
+    return heads.flatten(2) * gate(qkvz[..., channels:])
 
 
 def check_sparse_attention(

@@ -36,7 +36,7 @@ from tercet.model.compute.backends.interface import (
     format_to_hold,
     row_slices,
 )
-from tercet.model.compute.backends.quantization import int4, int8
+from tercet.model.compute.backends.quantization import int4, int8, int8_kv
 from tercet.model.compute.backends.quantization.blocks import BlockRows
 from tercet.model.compute.backends.quantization.fp8_fp4 import BlockScaledRows
 from tercet.model.compute.backends.reference.sinkhorn import Balance, Sinkhorn, plain_balance
@@ -156,6 +156,7 @@ class ReferenceBackend:
     name: str = "torch"
     wide_sums: bool = False  # Quantize as the kernels that accumulate in 32 bits do; see int8.py.
     keeps_stored: bool = False  # as `Precision` explains
+    has_int8_kv: bool = False  # as on a GPU
 
     @property
     def device(self) -> torch.device:
@@ -183,7 +184,14 @@ class ReferenceBackend:
         return pages.reserve(size)
 
     def kv_bytes(self, heads: Heads, latent: bool = False) -> int:
-        return BLOCK_SIZE * (1 if latent else 2) * heads.kv * heads.dim * self._kv_dtype.itemsize
+        if (dtype := self.kv_dtype(latent)) == torch.int8:
+            return int8_kv.block_bytes(heads)
+        return BLOCK_SIZE * (1 if latent else 2) * heads.kv * heads.dim * dtype.itemsize
+
+    def kv_dtype(self, latent: bool) -> torch.dtype:
+        if self.has_int8_kv and not latent:
+            return torch.int8
+        return torch.float16 if self.precision in QUANTIZED else self.precision
 
     def prepare(self, metadata: AttentionMetadata) -> AttentionMetadata:
         return metadata
@@ -191,7 +199,7 @@ class ReferenceBackend:
     def attention(
         self, attention: AttentionParams
     ) -> Callable[[Tensor, AttentionMetadata], Tensor]:
-        return partial(_paged_attention, attention, self._kv_dtype)
+        return partial(_paged_attention, attention, self.kv_dtype(bool(attention.latent)))
 
     def attention_block(
         self, norm: Norm, qkv: Linear, attention: AttentionParams, output: Linear
@@ -222,10 +230,6 @@ class ReferenceBackend:
         if format in QUANTIZED:
             return QuantizedLinear(matrices, bias, format, self.wide_sums)
         return FloatLinear(matrices, bias, format)
-
-    @property
-    def _kv_dtype(self) -> torch.dtype:
-        return torch.float16 if self.precision in QUANTIZED else self.precision
 
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
@@ -274,12 +278,15 @@ def softcap(x: Tensor, cap: float | None) -> Tensor:
 
 
 def _apply_rope(heads: Tensor, rotation: Tensor | None) -> Tensor:
-    """RoPE in the NeoX style, which pairs dimension i with dimension i + dim / 2."""
+    """RoPE in the NeoX style, which pairs dimension i with dimension i + dim / 2.
+
+    A rotation that is narrower than a head turns only its first dimensions.
+    """
     if rotation is None:
         return heads
     cos, sin = rotation[:, None].chunk(2, dim=-1)
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    low, high, rest = heads.tensor_split([cos.shape[-1], rotation.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
 def _paged_attention(
@@ -289,14 +296,13 @@ def _paged_attention(
     widths = attention.input_widths
     q, k, v, bias_vectors, sinks = qkv.split_with_sizes(widths, dim=1)
     q, k, v = (x.view(len(x), x.shape[1] // heads.dim, heads.dim) for x in (q, k, v))
+    q, gates = (q[:, ::2], q[:, 1::2]) if attention.is_gated else (q, None)
     q = _apply_rope(rms_norm(q, attention.query_norm), metadata.rotation)
     k = _apply_rope(rms_norm(k, attention.key_norm), metadata.rotation)
-    parts = [k] if attention.latent else [k, rms_norm(v, attention.value_norm)]
-    kv = torch.stack(parts, dim=1).to(dtype)
-    # A layer's place in a block may be larger than its KV, where layers differ in their heads.
-    shape = (BLOCK_SIZE, len(parts), heads.kv, heads.dim)
-    stored = metadata.pool[:, attention.layer].view(dtype)[:, : math.prod(shape)]
-    pool = torch.unflatten(stored, 1, shape)
+    if dtype == torch.int8:
+        q, k = int8_kv.hadamard_transform(q), int8_kv.hadamard_transform(k)
+    kv = torch.stack([k] if attention.latent else [k, rms_norm(v, attention.value_norm)], dim=1)
+    pool = _PagedLayer(metadata.pool[:, attention.layer], attention, dtype)
     spans = [slice(*ends) for ends in pairwise(batch.query_starts.tolist())]
     sequences = [
         (span, batch.positions[span], table)
@@ -305,13 +311,13 @@ def _paged_attention(
     ]
     # All writes come first, because a sequence may read a block that another fills in this step.
     for span, positions, table in () if attention.reads_only else sequences:
-        pool[table[positions // BLOCK_SIZE], positions % BLOCK_SIZE] = kv[span]
+        pool.write(table[positions // BLOCK_SIZE], positions % BLOCK_SIZE, kv[span])
     out = q.new_empty(len(q), heads.queries, attention.latent or heads.dim)
     for span, positions, table in sequences:
         window = attention.window or int(positions[-1]) + 1
         key_positions = torch.arange(max(0, int(positions[0]) - window + 1), int(positions[-1]) + 1)
         blocks, places = key_positions // BLOCK_SIZE, key_positions % BLOCK_SIZE
-        stored = pool[table[blocks], places].float()
+        stored = pool.read(table[blocks], places)
         keys, values = stored[:, 0], stored[:, -1, :, : attention.latent]
         distance = positions[:, None] - key_positions
         visible = (distance >= 0) & (distance < window)
@@ -325,7 +331,29 @@ def _paged_attention(
         if attention.has_token_sinks:
             own_sinks = sinks[span].T
         out[span] = _attend(q[span], keys, values, mask, own_sinks, attention.scale)
-    return out.flatten(1)
+    return (out if gates is None else out * sigmoid(gates)).flatten(1)
+
+
+class _PagedLayer:
+    """One layer's KV in the pool, written and read as [tokens, keys or values, heads, dim]."""
+
+    def __init__(self, layer: Tensor, attention: AttentionParams, dtype: torch.dtype) -> None:
+        heads, self._scales = attention.heads, None
+        if dtype == torch.int8:
+            self._values, self._scales = int8_kv.codes_and_scales(layer, heads)
+            return
+        # A layer's place in a block may be larger than its KV, where layers differ in their heads.
+        shape = (BLOCK_SIZE, 1 if attention.latent else 2, heads.kv, heads.dim)
+        self._values = torch.unflatten(layer.view(dtype)[:, : math.prod(shape)], 1, shape)
+
+    def write(self, blocks: Tensor, places: Tensor, kv: Tensor) -> None:
+        if self._scales is not None:
+            kv, self._scales[blocks, places] = int8_kv.quantize(kv)
+        self._values[blocks, places] = kv.to(self._values.dtype)
+
+    def read(self, blocks: Tensor, places: Tensor) -> Tensor:
+        kv = self._values[blocks, places].float()
+        return kv if self._scales is None else kv * self._scales[blocks, places]
 
 
 def _position_bias(vectors: Tensor, table: Tensor, distance: Tensor) -> Tensor:

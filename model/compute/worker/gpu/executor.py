@@ -5,6 +5,7 @@ back. The host waits only for that last copy, so it computes grammar masks and q
 while the layers are still running.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 import torch
@@ -22,9 +23,12 @@ from tercet.model.compute.worker.gpu.transfer import upload_batch
 from tercet.model.compute.worker.sequence import WorkerSequence
 from tercet.model.errors import StartupError
 from tercet.model.protocol import Note
+from tercet.model.specs.kv_pool import GPU_LEAST_STEP_TOKENS, kv_memory_for
 
 STEP_TOKENS = 4096
-_MARGIN = 1 << 30  # for the driver's kernels and graphs, and for the encoder cache
+# The margin is for the driver's kernels and graphs, the encoder cache, and torch's fragmentation.
+_MARGIN_PER_STEP_TOKEN, _LEAST_MARGIN = 256 << 10, 384 << 20
+_NEARLY = 0.97  # A step is not shrunk for the last 3% of KV.
 
 
 class GpuExecutor:
@@ -37,6 +41,7 @@ class GpuExecutor:
         step_tokens: int = STEP_TOKENS,
         graph_sizes: tuple[int, ...] = CAPTURE_SIZES,
         rank: Rank | None = None,  # the one that the network was built with
+        context_length: int | None = None,  # that the operator asked for
     ) -> None:
         self.max_step_tokens = step_tokens
         self.notes: tuple[Note, ...] = ()
@@ -44,18 +49,19 @@ class GpuExecutor:
         self._gpu = gpu
         self._rank = rank or Rank()
         self._graph_sizes = graph_sizes
-        self._graph_rows = max(graph_sizes, default=0)
+        self._context_length = context_length or network.context_length
         self._graphs: DecodeGraphs | None = None
 
     def kv_memory(self, asked: int | None) -> int:
-        """The bytes for KV and state: the free memory, less what the profile run needed."""
-        with torch.inference_mode():
-            needs = profile_run(self._network, self._gpu, self.max_step_tokens, self._graph_rows)
-        self.max_step_tokens = needs.step_tokens
-        # The extra quarter is a safety margin over the measured peak.
-        working = needs.step_bytes + needs.step_bytes // 4 + needs.graph_bytes
-        padding = self._network.block_bytes + self._network.state_bytes
-        available = self._gpu.free_bytes() - working - _MARGIN - padding
+        """The bytes for KV and state: the free memory, less what the profile run needed.
+
+        Context comes before step size. While the whole context doesn't fit, steps are halved.
+        """
+        largest = self.max_step_tokens
+        self.max_step_tokens, available = self._choose_step_tokens(asked)
+        if self.max_step_tokens < largest:
+            text = f"A step has up to {self.max_step_tokens:,} tokens, to leave more memory for KV."
+            self.notes += (Note(text),)
         if available <= 0:
             raise StartupError(
                 "The weights leave no GPU memory for KV: free some, or use --tensor-parallel."
@@ -67,20 +73,52 @@ class GpuExecutor:
             )
         return available if asked is None else asked
 
+    def _choose_step_tokens(self, asked: int | None) -> tuple[int, int]:
+        """The size of the largest step, and the memory that it leaves."""
+        network, tokens, rooms = self._network, self.max_step_tokens, {}
+        padding = network.block_bytes + network.state_bytes
+        while True:
+            graph_rows = max(self._graph_sizes_for(tokens), default=0)
+            with torch.inference_mode():
+                needs = profile_run(network, self._gpu, tokens, graph_rows)
+            tokens = needs.step_tokens
+            # The extra quarter is a safety margin over the measured peak.
+            working = needs.step_bytes + needs.step_bytes // 4 + needs.graph_bytes
+            margin = max(tokens * _MARGIN_PER_STEP_TOKEN, _LEAST_MARGIN)
+            rooms[tokens] = room = self._gpu.free_bytes() - working - margin - padding
+            in_flight = tokens * self.max_steps_in_flight
+            if room >= (asked or kv_memory_for(network, self._context_length, in_flight)):
+                return tokens, room
+            if tokens <= GPU_LEAST_STEP_TOKENS:
+                break
+            tokens //= 2
+        # Where the operator has asked for a size, every byte of it counts.
+        is_asked = asked or self._context_length < network.context_length
+        enough = room if is_asked else min(room, _NEARLY * room)
+        return next((tokens, room) for tokens, room in rooms.items() if room >= enough)
+
+    def _graph_sizes_for(self, step_tokens: int) -> tuple[int, ...]:
+        return tuple(size for size in self._graph_sizes if size <= max(step_tokens // 8, 64))
+
     def allocate(self, num_blocks: int, num_states: int) -> None:
         """Allocate the KV cache, and capture the decode graphs."""
         # The rows that pad a graph's batch get a block of their own, and a state slot if needed.
         self._network.allocate_kv(num_blocks + 1, num_states + 1 if num_states else 0)
         graphs = DecodeGraphs(self._network, self._gpu, self._rank, num_blocks, num_states)
+        sizes = self._graph_sizes_for(self.max_step_tokens)
+        if num_states:  # No more sequences than that can run, so one graph as large is enough.
+            sizes = sizes[: bisect_left(sizes, num_states) + 1]
         try:
             with torch.inference_mode():
-                mismatches = graphs.capture(self._graph_sizes)
+                mismatches = graphs.capture(sizes)
         except CaptureError as reason:
-            self.notes = (Note(str(reason), is_warning=True),)
+            self.notes += (Note(str(reason), is_warning=True),)
             return
         self._graphs = graphs
-        self.notes = (
-            Note(f"Decode steps of up to {self._graph_rows} sequences are replayed as graphs."),
+        self.notes += (
+            Note(
+                f"Decode steps of up to {max(sizes, default=0)} sequences are replayed as graphs."
+            ),
             *(
                 Note(
                     f"The graph for {size} sequences {mismatch}, so those steps do without.",
@@ -103,7 +141,10 @@ class GpuExecutor:
             return []
         requests = [_sample_request(*each) for each in wanted]
         rows = sampling.sample_hidden(
-            self._network, hidden, [each or sampling.SampleRequest() for each in requests]
+            self._network,
+            hidden,
+            [each or sampling.SampleRequest() for each in requests],
+            sampling.logit_rows(self.max_step_tokens),
         )
         return [
             sampling.read_result(row, request)

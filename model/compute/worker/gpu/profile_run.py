@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tercet.model.compute.backends.cuda.device import GpuDevice
+from tercet.model.compute.backends.cuda.device import GpuDevice, handling_host_work
 from tercet.model.compute.network import ForwardBatch, Network, SupportsMultimodal
 from tercet.model.compute.sampling.sampler import Sampler
 from tercet.model.compute.worker.gpu import sampling
@@ -37,7 +37,7 @@ def profile_run(network: Network, gpu: GpuDevice, step_tokens: int, graph_rows: 
     """
     while True:
         try:
-            steps = _DummySteps(network, gpu, min(step_tokens, network.context_length))
+            steps = _DummySteps(network, gpu, step_tokens)
             step_bytes = gpu.peak_bytes(steps.prefill)
             break
         except torch.OutOfMemoryError:
@@ -61,11 +61,12 @@ def profile_run(network: Network, gpu: GpuDevice, step_tokens: int, graph_rows: 
 class _DummySteps:
     """Dummy batches on a KV cache for one step's tokens. Longer contexts reuse its blocks."""
 
-    def __init__(self, network: Network, gpu: GpuDevice, tokens: int) -> None:
+    def __init__(self, network: Network, gpu: GpuDevice, step_tokens: int) -> None:
         self.slots = 1 if network.state_bytes else 0
         self._network = network
         self._device = gpu.device
-        self._tokens = tokens
+        self._tokens = tokens = min(step_tokens, network.context_length)
+        self._logit_rows = sampling.logit_rows(step_tokens)
         self._blocks = -(-tokens // network.block_size) * len(network.kv_groups)
         network.allocate_kv(self._blocks, self.slots)
 
@@ -81,8 +82,8 @@ class _DummySteps:
         )
         counts = {self._tokens, *(min(4**power, self._tokens) for power in range(6))}
         for count in sorted(counts, reverse=True):
-            hidden = self._forward(self._chunk(0, count))[: sampling.LOGIT_ROWS]
-            sampling.sample_hidden(network, hidden, [request] * len(hidden))
+            hidden = self._forward(self._chunk(0, count))[: self._logit_rows]
+            sampling.sample_hidden(network, hidden, [request] * len(hidden), self._logit_rows)
         if isinstance(network, SupportsMultimodal):
             for _ in network.encode(bytes(network.tile_bytes)):
                 pass
@@ -114,6 +115,7 @@ class _DummySteps:
         return torch.arange(width, dtype=torch.int32)[None] % self._blocks
 
     def _forward(self, batch: ForwardBatch) -> Tensor:
-        hidden = self._network.forward(upload_batch(batch, self._device))
+        with handling_host_work(lambda work: None):  # It is slow, and takes no GPU memory.
+            hidden = self._network.forward(upload_batch(batch, self._device))
         assert hidden is not None
         return hidden

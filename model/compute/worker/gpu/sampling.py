@@ -32,7 +32,7 @@ from tercet.model.compute.sampling.sampler import (
 from tercet.model.compute.worker.gpu.transfer import upload
 from tercet.model.protocol import TokenLogprobs
 
-LOGIT_ROWS = 128  # sampled at a time: sorting them takes about 0.5 GB for 150,000 tokens
+LOGIT_ROWS = 128  # at most: sorting them takes about 0.5 GB for 150,000 tokens
 _MAX_TOPK = 1024  # for a larger k, sorting the whole row is quicker than `topk`
 _NO_TARGET = -1
 _DENSE_BIAS_SHARE = 1 / 16  # of the vocabulary; a larger bias is uploaded as a whole row
@@ -55,12 +55,17 @@ class SampleRequest:
     alternatives: int | None = None  # how many top logprobs to give; None for no logprobs
 
 
+def logit_rows(step_tokens: int) -> int:
+    """How many rows are sampled at a time. Steps are small where memory is short."""
+    return min(max(step_tokens // 32, 16), LOGIT_ROWS)
+
+
 def sample_hidden(
-    network: Network, hidden: Tensor, requests: Sequence[SampleRequest]
+    network: Network, hidden: Tensor, requests: Sequence[SampleRequest], rows: int
 ) -> list[list[float]]:
     """A packed result for each row of hidden states. This is the step's one copy to the host."""
     alternatives = min(max(request.alternatives or 0 for request in requests), network.vocab_size)
-    spans = [slice(first, first + LOGIT_ROWS) for first in range(0, len(requests), LOGIT_ROWS)]
+    spans = [slice(first, first + rows) for first in range(0, len(requests), rows)]
     parts = [sample(network.logits(hidden[span]), requests[span], alternatives) for span in spans]
     return (torch.cat(parts) if len(parts) > 1 else parts[0]).cpu().tolist()
 

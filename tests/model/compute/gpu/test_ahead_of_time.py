@@ -14,7 +14,7 @@ from tests.support.gpus import REAL
 
 pytestmark = [pytest.mark.e2e, pytest.mark.skipif(REAL, reason="the GPU compiles its own")]
 TARGETS = ("sm_90", "gfx942")
-CASES = ("dense", "v4", "everything")  # The command has more.
+CASES = ("hybrid", "v4", "everything")  # The command has more.
 
 
 @pytest.fixture(scope="module")

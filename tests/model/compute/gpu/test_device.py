@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tercet.model.compute.backends.cuda.device import CudaDevice
+from tercet.model.compute.backends.cuda.device import CudaDevice, run_on_host
 
 
 class Stream:
@@ -53,6 +53,7 @@ class Cuda:
         self.capturing, self.sync_mode, self.pools = None, "default", {}
         self.launched, self.unfinished, self.polled_all_reduces = [], set(), 0
         self.total, self.used, self.reserved, self.peak = 1000, 0, 0, 0
+        self.is_integrated = 0
 
     # What a network does.
 
@@ -123,6 +124,9 @@ class Cuda:
             "current_device": lambda: 0,
             "current_stream": lambda device=None: self.current,
             "empty_cache": lambda: setattr(self, "reserved", self.used),
+            "get_device_properties": lambda device: SimpleNamespace(
+                is_integrated=self.is_integrated
+            ),
             "graph": self.graph,
             "graph_pool_handle": object,
             "max_memory_reserved": lambda device=None: self.peak,
@@ -199,6 +203,37 @@ def test_graphs_share_one_pool_even_after_one_is_discarded(cuda):
     gc.collect()
     gpu.capture(lambda: cuda.launch("kept"))()
     assert (cuda.launched, len(cuda.pools)) == (["kept"], 1)
+
+
+def test_the_hosts_work_runs_between_graphs_at_each_replay(cuda):
+    def work():
+        cuda.read_value()
+        cuda.launched.append("host")
+
+    def step():
+        cuda.matmul()
+        run_on_host(work)
+        cuda.launch("after")
+
+    gpu = CudaDevice()
+    gpu.warm_up(step)
+    replay = gpu.capture(step)
+    cuda.launched.clear()
+    replay()
+    step()
+    assert cuda.launched == ["matmul", "host", "after"] * 2
+
+
+@pytest.mark.parametrize(("total", "available", "free"), [(128, 120, 112), (16, 9, 7), (4, 3, 2)])
+def test_unified_memory_counts_the_page_cache_and_leaves_the_system_room(
+    cuda, monkeypatch, total, available, free
+):
+    cuda.is_integrated, cuda.total, cuda.used = 1, total << 30, (total - 1) << 30
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(
+        "tercet.model.compute.backends.cuda.device.available_memory", lambda: available << 30
+    )
+    assert CudaDevice().free_bytes() == free << 30
 
 
 def test_memory_that_torch_has_only_cached_counts_as_free(cuda):

@@ -1,7 +1,5 @@
 """Whole tiny models through a runner, with graphs and the device's sampler, against the CPU."""
 
-import random
-
 import pytest
 import torch
 
@@ -9,10 +7,20 @@ from tercet.model.compute.backends.reference.backend import ReferenceBackend
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.models.loading import build_network
 from tercet.model.compute.worker.gpu.executor import GpuExecutor
+from tercet.model.compute.worker.gpu.profile_run import MemoryNeeds
 from tercet.model.compute.worker.runner import ModelRunner
 from tercet.model.errors import StartupError
 from tercet.model.protocol import Constraint, Note, ScheduledChunk, Tile
 from tercet.model.specs.families import read_spec
+from tests.support.conversation import (
+    BLOCKS,
+    PROMPT,
+    SAMPLED,
+    Odd,
+    assert_same_conversation,
+    converse,
+    driver_for,
+)
 from tests.support.deepseek_v4 import QUANTIZED, TINY, write_deepseek_v4
 from tests.support.gpus import REAL, open_gpu, triton_backend
 from tests.support.networks import network_of
@@ -22,72 +30,24 @@ from tests.support.simulated_device import SimulatedDevice
 from tests.support.steps import Driver, admission
 from tests.support.tiny_models import write_tiny_model
 
-BLOCKS = 12
-PROMPT = random.Random(0).choices(range(280), k=40)
-SAMPLED = {"seed": 3, "temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.2, "logprobs": 2}
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "hidden_size": 32}
 simulated = pytest.mark.skipif(REAL, reason="needs the simulated device's controls")
-
-
-class Odd:
-    """A grammar matcher that allows odd tokens, once it has compiled."""
-
-    def __init__(self, constraint, generated):
-        self.compiled, self.broken = constraint.grammar != "slow", constraint.grammar == "broken"
-
-    def ready(self, timeout=0.0):
-        self.compiled |= timeout > 0
-        return self.compiled
-
-    def allowed(self):
-        self.restrict(torch.zeros(1))
-        return b"\xaa" * 40
-
-    def restrict(self, logits):
-        if self.broken:
-            raise RuntimeError("broken grammar")
-        logits[::2] = -torch.inf
-
-    def accept(self, token):
-        assert token % 2
-
-
-def driver_for(network, executor=None):
-    states = 3 if network.state_bytes else 0
-    runner = ModelRunner(network, BLOCKS, Odd, num_states=states, executor=executor)
-    return Driver(runner.run, network.block_size, BLOCKS, network.kv_groups)
-
-
-def converse(driver):
-    """A chunked prefill, a step that mixes kinds, a padded decode step, and a full one."""
-    driver.admit(
-        admission(0, PROMPT[:35], score_prompt=True, logprobs=1, state=0),
-        admission(1, PROMPT[:2], constraint=Constraint("odd"), state=1, **SAMPLED),
-        admission(2, PROMPT[5:8], choice=1, state=2, **SAMPLED),
-    )
-    for sequences in ([0, 1], [2, 0, 1], [1, 2, 0], [0]):
-        outputs = driver.step(*(driver.next_chunk(each, chunk=30) for each in sequences))
-        assert [output.error for output in outputs] == [None] * len(sequences)
-    scores = [driver.prompt_logprobs[0], *driver.logprobs.values()]
-    return driver.tokens, [score.logprob for each in scores for score in each]
-
-
-def assert_same_conversation(actual, expected):
-    assert actual[0] == expected[0]
-    assert actual[1] == pytest.approx(expected[1], abs=2e-3)
 
 
 def write(folder, family):
     if family == "deepseek_v4":
         layers = {"num_hidden_layers": 1, "compress_ratios": [4, 0], "vocab_size": 288}
         write_deepseek_v4(folder, TINY | QUANTIZED | layers | {"num_attention_heads": 2})
+    elif family == "qwen3_next":
+        layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+        write_tiny_model(folder, family, **SMALL, **layers, num_experts=2)
     else:
         # Of gpt-oss's two layers, one has a sliding window, so it has two KV cache groups.
         write_tiny_model(folder, family, **SMALL, num_hidden_layers=2, intermediate_size=32)
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3", "gpt_oss", pytest.param("deepseek_v4", marks=pytest.mark.e2e)]
+    "family", ["qwen3", "gpt_oss", "qwen3_next", pytest.param("deepseek_v4", marks=pytest.mark.e2e)]
 )
 def test_a_model_says_what_it_says_on_the_cpu(tmp_path, family):
     write(tmp_path, family)
@@ -290,3 +250,22 @@ def test_kv_gets_what_a_step_leaves_of_the_free_memory(network):
         kv_memory(20 << 30, asked=17 << 30)
     with pytest.raises(StartupError, match="no GPU memory for KV"):
         kv_memory((20 << 30) - room)
+
+
+@simulated
+def test_steps_shrink_only_while_that_gains_context(network, monkeypatch):
+    def profile(network, gpu, tokens, graph_rows):
+        return MemoryNeeds(tokens, tokens << 18, 0)
+
+    def chosen(free, **options):
+        executor = GpuExecutor(network, SimulatedDevice(free), **options)
+        return executor.kv_memory(None) / 2**30, executor.max_step_tokens
+
+    monkeypatch.setattr("tercet.model.compute.worker.gpu.executor.profile_run", profile)
+    network.context_length, network.block_bytes = 1 << 16, 2 << 20  # A context takes 4 GiB.
+    assert chosen(7 << 30) == (pytest.approx(4.75, abs=0.01), 4096)
+    assert chosen(6 << 30) == (pytest.approx(4.875, abs=0.01), 2048)
+    assert chosen(2 << 30) == (pytest.approx(1.47, abs=0.01), 512)
+    assert chosen(6 << 30, context_length=1 << 15)[1] == 4096
+    network.context_length = 1 << 24
+    assert chosen(70 << 30)[1] == 4096  # Smaller steps would gain under 3%.

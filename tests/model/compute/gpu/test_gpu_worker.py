@@ -42,7 +42,6 @@ def machine(monkeypatch):
         ({"gpu": False}, "int8", "that the driver runs CUDA 13.0", False),
         ({"triton": False}, "auto", "Triton is not installed", True),
         ({"bfloat16": False}, "none", "Tesla T4 has no bfloat16", True),
-        ({}, "int4", "--quantize int4 is for CPUs", True),
     ],
 )
 def test_cuda_is_refused_by_cause_and_auto_does_without(machine, lacking, quantize, cause, warns):
@@ -58,6 +57,7 @@ def test_auto_takes_a_gpu_in_bfloat16_and_cpu_leaves_it(machine):
     machine()
     platform = platforms.choose_platform("float16", "auto", "auto", "auto")
     assert platform.precision == torch.bfloat16
+    assert "int4 (IQ4_NL)" in platforms.choose_platform("float16", "int4", "auto").notes[0].text
     assert Note("Triton kernels are in use on the Tesla T4.") in platform.notes
     assert isinstance(platforms.choose_platform("float16", "auto", "auto", "cpu"), platforms.Cpu)
 

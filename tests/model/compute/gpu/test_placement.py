@@ -80,6 +80,8 @@ def load(folder):
         "gpt_oss",
         "qwen3_next",
         "qwen3_5_moe",
+        "gemma4",
+        "mistral3",
     ],
 )
 @torch.inference_mode()

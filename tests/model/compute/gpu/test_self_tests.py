@@ -15,7 +15,7 @@ from tests.support.batches import make_batch
 from tests.support.deepseek_v4 import TINY
 from tests.support.gpus import assert_rows_close, triton_backend
 from tests.support.random_weights import random_matrix
-from tests.support.real_shapes import batch_of, random_network
+from tests.support.real_shapes import TOY, batch_of, random_network
 
 pytestmark = pytest.mark.e2e  # for the interpreter's time
 ATTENTION = AttentionParams(
@@ -73,6 +73,18 @@ def balance(backend, to_device):
     return backend.balance(Sinkhorn(4, 20, 1e-6))(to_device(torch.randn(2, 4, 4)))
 
 
+def hybrid(backend, to_device):
+    layers = {"num_hidden_layers": 2, "full_attention_interval": 2}
+    layers |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 16}
+    network = random_network(
+        TOY | {"model_type": "qwen3_5_text", "linear_value_head_dim": 16} | layers,
+        backend,
+        torch.device("cpu"),
+    )
+    network.allocate_kv(1, 1)
+    return network.forward(upload_batch(batch_of([(0, 3)]), backend.device))
+
+
 def warnings_of(use):
     """The result must be right, whatever computed it."""
     from tercet.model.compute.backends.cuda.checked import CheckedBackend
@@ -124,6 +136,7 @@ def spoil_launchers(monkeypatch, launchers, spoil):
         (experts, ["experts.activate"], a_tenth_too_large, "experts", "off by 0.1"),
         (sparse_attention, ["sparse.sparse_attention"], not_a_number, "sparse attention", "nan"),
         (indexer, ["sparse.index_scores"], a_tenth_too_large, "indexer", "off by 0.1"),
+        (hybrid, ["delta_net.gated_norm"], a_tenth_too_large, "delta net", "off by 0.1"),
         (balance, ["sinkhorn.balance"], not_a_number, "Sinkhorn", "nan"),
         (
             blocks,

@@ -7,14 +7,19 @@ import torch
 
 from tercet.model.compute.backends import pages
 from tercet.model.compute.backends.interface import AttentionMetadata, AttentionParams, Expert, Norm
+from tercet.model.compute.backends.quantization.blocks import BlockRows
 from tercet.model.compute.backends.quantization.fp8_fp4 import BlockScaledRows
+from tercet.model.compute.backends.quantization.to_blocks import quantize_rows
 from tercet.model.compute.backends.reference import sparse
 from tercet.model.compute.backends.reference.backend import ReferenceBackend
 from tercet.model.compute.backends.reference.sinkhorn import Sinkhorn, plain_balance
 from tercet.model.compute.worker.gpu.transfer import upload_batch
-from tercet.model.specs.spec import BLOCK_SIZE, Activation, Heads
+from tercet.model.specs.blocks import BLOCK_TYPES
+from tercet.model.specs.precision import Precision
+from tercet.model.specs.spec import BLOCK_SIZE, GEGLU, Activation, Heads
 from tests.support.batches import make_batch
-from tests.support.gpus import assert_rows_close, triton_backend
+from tests.support.blocks import InBlocks, random_blocks
+from tests.support.gpus import REAL, assert_rows_close, triton_backend
 from tests.support.random_weights import Encoded, random_matrix
 
 REFERENCE = ReferenceBackend(torch.float32)
@@ -33,6 +38,11 @@ def norm(size):
     return Norm(1 + torch.randn(size) / 4, 1e-2)
 
 
+GATED = AttentionParams(
+    0, Heads(2, 1, 12), None, norm(12), norm(12), is_gated=True, value_norm=norm(12)
+)
+
+
 def steps(backend, attention, rotates=True, pool=None, tables=TABLES, schedule=SCHEDULE):
     """Each step's rows, and its `AttentionMetadata`. Every slot of the pool starts as NaN."""
     heads, done = attention.heads, [0] * len(tables)
@@ -40,12 +50,12 @@ def steps(backend, attention, rotates=True, pool=None, tables=TABLES, schedule=S
         shape = (10, 2, backend.kv_bytes(heads, bool(attention.latent)))
         pool = torch.full(shape, 0xFF, dtype=torch.uint8, device=backend.device)
     random = torch.Generator().manual_seed(1)
-    width = (heads.queries + heads.kv * (1 if attention.latent else 2)) * heads.dim
+    width, rotated = attention.inputs, heads.dim if rotates is True else rotates
     for counts in schedule:
         chunks = zip(counts, done, tables, strict=True)
         batch = make_batch([([0] * count, start, table) for count, start, table in chunks])
         done = [start + count for start, count in zip(done, counts, strict=True)]
-        angles = batch.positions[:, None] / torch.arange(1, heads.dim // 2 + 1)
+        angles = batch.positions[:, None] / torch.arange(1, rotated // 2 + 1)
         rotation = (
             torch.cat([angles.cos(), angles.sin()], 1).to(backend.device) if rotates else None
         )
@@ -70,12 +80,32 @@ def attend(backend, attention, **options):
         (FP32, AttentionParams(0, Heads(2, 2, 6), window=1), True),
         (FP32, AttentionParams(1, Heads(2, 1, 7), window=70, sinks=torch.tensor([3.0, -1])), False),
         (FP32, AttentionParams(1, Heads(2, 1, 44), latent=24, scale=0.2), False),
+        (FP32, GATED, 4),
     ],
-    ids=["grouped", "scaled", "window of one", "window and sinks", "latent"],
+    ids=["grouped", "scaled", "window of one", "window and sinks", "latent", "gated"],
 )
 def test_attention_matches_the_reference(precision, attention, rotates, num_sms):
     actual = attend(triton_backend(precision, num_sms), attention, rotates=rotates)
     assert_rows_close(actual, attend(REFERENCE, attention, rotates=rotates), precision)
+
+
+@pytest.mark.parametrize("dim", [7, 24, 128])
+def test_int8_kv_matches_its_reference_and_is_close_to_floats(dim):
+    """One dimension of every key is far larger than the rest, as in real models."""
+    outlier = Norm(torch.ones(dim).index_fill(0, torch.tensor(1), 1 if dim % 2 else 10), 1e-6)
+    attention = AttentionParams(1, Heads(2, 1, dim), key_norm=outlier, scale=1 / dim)
+    options = {"rotates": dim % 2 == 0, "schedule": [(33, 3, 0), (1, 1, 1)]}
+    backend = triton_backend(FP32, has_int8_kv=True)
+    actual, expected, exact = (
+        attend(b, attention, **options)
+        for b in (backend, replace(REFERENCE, has_int8_kv=True), REFERENCE)
+    )
+    assert (actual.cpu() - expected).norm() < 1e-3 * expected.norm()  # A tie may round otherwise.
+    assert 1e-3 * exact.norm() < (expected - exact).norm() < 1e-2 * exact.norm()
+    precision = Precision("bfloat16", "cuda", has_int8_kv=True)
+    for latent in (False, True):
+        held = triton_backend(BF16, has_int8_kv=True).kv_bytes(attention.heads, latent)
+        assert held == precision.kv_bytes(attention.heads, latent)
 
 
 def test_a_group_of_heads_may_be_wider_than_a_tile():
@@ -172,6 +202,81 @@ def test_every_code_is_dequantized_exactly(encoding):
     assert torch.equal(backend.linear([matrix])(identity).cpu().T, matrix[:])
 
 
+@pytest.mark.parametrize("type", BLOCK_TYPES)
+def test_every_type_of_block_is_dequantized_exactly_and_multiplied(type):
+    blocks = random_blocks(type, 7, 3 * BLOCK_TYPES[type].inputs, largest=1)
+    backend, weights = triton_backend(FP32), blocks.dequantize()
+    layer, x = backend.linear([InBlocks(blocks)]), torch.randn(2, weights.shape[1])
+    rows = layer.rows(torch.arange(7, dtype=torch.int32).to(backend.device))
+    # A GPU may fuse a scale's product with the minimum's subtraction, which saves a rounding.
+    torch.testing.assert_close(rows.cpu(), weights, rtol=0, atol=1e-7 if REAL else 0)
+    assert_rows_close(layer(x.to(backend.device)), x @ weights.T, FP32)
+
+
+@pytest.mark.parametrize("rows", [1, 17, 130])
+def test_a_layer_may_mix_formats_and_reorder_rows_and_columns(rows):
+    q6, nvfp4 = (random_blocks(type, 9, 256, largest=1) for type in ("Q6_K", "NVFP4"))
+    matrices = [
+        InBlocks(replace(q6, row_order=torch.randperm(9).int())),
+        InBlocks(nvfp4),
+        InBlocks(replace(nvfp4, global_scale=3 * nvfp4.global_scale)),
+        torch.randn(5, 256),
+        InBlocks(replace(q6, column_order=torch.randperm(256).int())),
+    ]
+    backend, x, bias = triton_backend(FP32), torch.randn(rows, 256), torch.randn(41)
+    expected = x @ torch.cat([matrix[:] for matrix in matrices]).T + bias
+    assert_rows_close(backend.linear(matrices, bias)(x.to(backend.device)), expected, FP32)
+
+
+def test_a_ranks_columns_may_cut_through_blocks():
+    blocks = replace(random_blocks("Q4_K", 5, 256, largest=1), column_order=torch.arange(64, 192))
+    backend, x = triton_backend(FP32), torch.randn(2, 128)
+    actual = backend.linear([InBlocks(blocks)])(x.to(backend.device))
+    assert_rows_close(actual, x @ blocks.dequantize().T, FP32)
+
+
+@pytest.mark.parametrize(("type", "error"), [("Q8_0", 0.006), ("IQ4_NL", 0.076)])
+def test_rounding_to_blocks_loses_little(type, error):
+    weights = torch.randn(200, 72) / 50
+    weights[0] = 0
+    rounded = quantize_rows(type, weights).dequantize()
+    assert not rounded[0].any()
+    assert (rounded[:, :72] - weights).norm() < error * weights.norm()
+
+
+@pytest.mark.parametrize(("weights", "type"), [("int8", "Q8_0"), ("int4", "IQ4_NL")])
+def test_floats_and_fp8_are_quantized_on_request_and_the_head_to_8_bits(weights, type, monkeypatch):
+    monkeypatch.setattr("tercet.model.compute.backends.cuda.kernels.weights._SLICE_ELEMENTS", 400)
+    backend, x = triton_backend(FP32, weights=weights), torch.randn(3, 96)
+    floats, fp8, fp4 = (random_matrix(10, 96, encoding) for encoding in (None, "fp8", "fp4"))
+
+    def rounded(type, matrix):
+        data = quantize_rows(type, matrix[:].to(backend.device)).data.cpu()
+        return BlockRows(type, data).dequantize()[:, : matrix.shape[1]]
+
+    held = torch.cat([rounded(type, floats), rounded(type, fp8), fp4[:]])
+    assert_rows_close(backend.linear([floats, fp8, fp4])(x.to(backend.device)), x @ held.T, FP32)
+    head = backend.embedding(narrow := floats[:, :40])
+    assert_rows_close(
+        head(x[:, :40].to(backend.device)), x[:, :40] @ rounded("Q8_0", narrow).T, FP32
+    )
+
+
+@pytest.mark.parametrize("kind", ["one type", "a type for each part", "an order for each expert"])
+def test_experts_in_blocks_match_the_reference(kind):
+    def matrix(type):
+        order = torch.randperm(64) if "order" in kind else None
+        return InBlocks(replace(random_blocks(type, 64, 64, largest=0.3), column_order=order))
+
+    types = ["Q5_0", "Q8_0", "NVFP4"] if "part" in kind else ["INT4_64"] * 3
+    experts = [Expert(*map(matrix, types)) for _ in range(3)]
+    floats = [Expert(e.gate[:], e.up[:], e.down[:]) for e in experts]
+    given = (torch.randn(2, 64), torch.tensor([[2, 0], [-1, 2]]).int(), torch.rand(2, 2) + 0.5)
+    backend = triton_backend(FP32)
+    actual = backend.experts(experts, Activation())(*(each.to(backend.device) for each in given))
+    assert_rows_close(actual, REFERENCE.experts(floats, Activation())(*given), FP32)
+
+
 def test_logits_are_not_rounded_to_the_working_precision():
     backend, matrix, x = triton_backend(BF16), torch.randn(45, 72), torch.randn(2, 72)
     logits = backend.embedding(matrix)(x.to(backend.device))
@@ -183,6 +288,7 @@ def test_logits_are_not_rounded_to_the_working_precision():
     [
         (FP32, None, 1, Activation()),
         (FP32, None, 25, Activation(limit=0.7, alpha=1.702, offset=1.0)),
+        (FP32, None, 2, replace(GEGLU, gate_softcap=0.8, up_softcap=1.5)),
         (BF16, "fp8", 3, Activation()),
         (BF16, "fp4", 45, Activation(limit=1.0)),
     ],

@@ -72,6 +72,7 @@ def attend(
     attention: AttentionParams,
     queries: Tensor,
     metadata: TritonMetadata,
+    kv_dtype: torch.dtype,
     properties: DeviceProperties,
 ) -> Tensor:
     """[tokens, heads, dim] to [tokens, heads * width], once the step's KV is in the pool."""
@@ -83,9 +84,9 @@ def attend(
     head_tiles = heads.kv * cdiv(group, tile.heads)
     out = torch.empty(tokens, heads.queries, width, dtype=queries.dtype, device=queries.device)
     split_kv = SplitKv(out, tiles * head_tiles, properties)
-    pool = metadata.layer(attention.layer, queries.dtype)
+    pool, pool_scales = metadata.layer(attention, kv_dtype)
     _attend[(tiles, head_tiles, split_kv.splits)](
-        *(queries, pool, attention.sinks, out, split_kv.partial_out, split_kv.lse),
+        *(queries, pool, pool_scales, attention.sinks, out, split_kv.partial_out, split_kv.lse),
         *(batch.positions, metadata.sequence_ids, batch.query_starts, batch.block_tables),
         *(pool.stride(0), batch.block_tables.stride(0), sequences),
         min(attention.window or _NO_WINDOW, _NO_WINDOW),
@@ -113,6 +114,7 @@ def attend(
 def _attend(
     queries: tl.tensor,
     pool: tl.tensor,
+    pool_scales: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     partial_out: tl.tensor,
@@ -179,11 +181,10 @@ def _attend(
     for base in range(start, stop, KEYS):
         key_positions = base + tl.arange(0, KEYS)
         blocks = tl.load(block_table + key_positions // BLOCK, key_positions < stop, 0).to(tl.int64)
-        slots = (
-            pool + blocks * block_stride + (key_positions % BLOCK * STORED_HEADS + kv_head) * DIM
-        )[:, None]
+        in_block = key_positions % BLOCK * STORED_HEADS + kv_head
+        slots = (pool + blocks * block_stride + in_block * DIM)[:, None]
         key_mask = (key_positions < stop)[:, None]
-        keys = tl.load(slots + columns, key_mask & (columns < WIDTH), 0.0)
+        keys = tl.load(slots + columns, key_mask & (columns < WIDTH), 0).to(query.dtype)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
         if REST > 0:
             key_rest = tl.load(slots + rest, key_mask & (rest < DIM), 0.0)
@@ -191,7 +192,12 @@ def _attend(
         if STORED_HEADS == KV_HEADS:  # MLA stores no values.
             values = keys
         else:
-            values = tl.load(slots + KV_HEADS * DIM + columns, key_mask & (columns < WIDTH), 0.0)
+            values = tl.load(slots + KV_HEADS * DIM + columns, key_mask & (columns < WIDTH), 0)
+        if pool_scales is not None:
+            scales = pool_scales + blocks * (block_stride // 4) + in_block
+            scores *= tl.load(scales, key_positions < stop, 0.0)[None, :]
+            value_scales = tl.load(scales + KV_HEADS, key_positions < stop, 0.0)
+            values = (values.to(tl.float32) * value_scales[:, None]).to(query.dtype)
         distance = (position + token_offsets)[:, None] - key_positions[None, :]
         visible = (distance >= 0) & (distance < window) & (key_positions < stop)[None, :]
         scores = tl.where(visible, scores * (scale * LOG2_E), float("-inf"))

@@ -12,17 +12,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tercet.model.compute.backends.cuda.kernels.matmul import (
-    ExpertAssignment,
-    load_stacked,
-    matmul,
-)
+from tercet.model.compute.backends.cuda.kernels.matmul import ExpertAssignment, matmul
 from tercet.model.compute.backends.cuda.kernels.properties import DeviceProperties, cdiv, row_tile
 from tercet.model.compute.backends.cuda.kernels.rowwise import activate
+from tercet.model.compute.backends.cuda.kernels.weights import StackedWeights, Storage, load_stacked
 from tercet.model.compute.backends.interface import Expert
 from tercet.model.specs.spec import Activation
 
 _TILE = 1024
+
+
+def can_stack(experts: Sequence[Expert]) -> bool:
+    """The grouped matmul needs one format for all experts, and one order of their columns."""
+    storages, *others = {tuple(map(Storage.of, (e.gate, e.up, e.down))) for e in experts}
+    return not others and all(storage.column_order is None for storage in storages)
 
 
 class TritonMoe:
@@ -34,11 +37,16 @@ class TritonMoe:
         device: torch.device,
         properties: DeviceProperties,
     ) -> None:
-        biases = [expert.biases for expert in experts if expert.biases]
-        inner = torch.stack([torch.cat([gate, up]) for gate, up, _ in biases]) if biases else None
-        outer = torch.stack([down for _, _, down in biases]) if biases else None
-        self._gate_up = load_stacked([(e.gate, e.up) for e in experts], inner, dtype, device)
-        self._down = load_stacked([(e.down,) for e in experts], outer, dtype, device)
+        def stack(parts: slice) -> StackedWeights:
+            biases = [bias for e in experts if e.biases for bias in e.biases[parts]]
+            members = [[e.gate, e.up, e.down][parts] for e in experts]
+            return load_stacked(members, torch.cat(biases) if biases else None, dtype, device)
+
+        if Storage.of(experts[0].gate) == Storage.of(experts[0].up):
+            self._gate_up = [stack(slice(2))]
+        else:  # A GGUF file may give each its own type.
+            self._gate_up = [stack(slice(1)), stack(slice(1, 2))]
+        self._down = stack(slice(2, 3))
         self._activation = activation
         self._dtype = dtype
         self._properties = properties
@@ -55,10 +63,9 @@ class TritonMoe:
         _sort_pairs[(experts,)](
             topk_ids, assignment.order, assignment.counts, tokens * top_k, TILE=_TILE
         )
-        gate_up = matmul(
-            x.to(self._dtype).contiguous(), self._gate_up, self._dtype, self._properties, assignment
-        )
-        gate, up = gate_up.chunk(2, dim=1)
+        x = x.to(self._dtype).contiguous()
+        parts = [matmul(x, w, self._dtype, self._properties, assignment) for w in self._gate_up]
+        gate, up = parts if len(parts) == 2 else parts[0].chunk(2, dim=1)
         inner = activate(gate, up, self._activation)
         results = matmul(inner, self._down, self._dtype, self._properties, assignment)
         rows, columns = row_tile(width)

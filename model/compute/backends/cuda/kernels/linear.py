@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercet.model.compute.backends.cuda.kernels.matmul import StackedWeights, matmul
+from tercet.model.compute.backends.cuda.kernels.matmul import matmul, read_rows
 from tercet.model.compute.backends.cuda.kernels.properties import DeviceProperties
-from tercet.model.compute.backends.quantization.fp8_fp4 import BlockScaledRows
+from tercet.model.compute.backends.cuda.kernels.weights import StackedWeights
 
 
 class BlasLinear:
@@ -33,7 +33,7 @@ class BlasLinear:
 
 
 class TritonLinear:
-    """FP8 or FP4 weights, or an output head, whose logits BLAS would round to bfloat16."""
+    """Quantized weights, or an output head, whose logits BLAS would round to bfloat16."""
 
     def __init__(
         self, stacked: StackedWeights, dtype: torch.dtype, properties: DeviceProperties
@@ -51,12 +51,7 @@ class TritonLinear:
         return matmul(x, self._stacked, self._dtype, self._properties)
 
     def rows(self, indices: Tensor) -> Tensor:
-        stacked = self._stacked
-        codes = stacked.codes[0].index_select(0, indices)
-        if stacked.encoding is None or stacked.scales is None:
-            return codes.float()
-        scales = stacked.scales[0].index_select(0, indices)
-        return BlockScaledRows(stacked.encoding, codes, scales, stacked.group).dequantize()
+        return read_rows(self._stacked, indices)
 
 
 def merge_linears(layers: Sequence[BlasLinear]) -> BlasLinear:

@@ -1,6 +1,4 @@
-"""The matmul kernel for float, FP8 and FP4 weights, and the layout in which it reads them.
-
-FP8 and FP4 weights keep the checkpoint's codes, and are dequantized a tile at a time.
+"""The matmul kernel for float and quantized weights, which it dequantizes a tile at a time.
 
 The same kernel is the grouped matmul of fused MoE. There, each output row belongs to a pair of a
 token and one of its top-k experts. The pairs are sorted by expert on the device, and the grid is
@@ -8,101 +6,31 @@ large enough for any routing, so the host never needs to read the routing.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tercet.model.compute.backends.cuda.kernels.dequantize import (
+    dequantize_blocks,
+    dequantize_scaled,
+)
 from tercet.model.compute.backends.cuda.kernels.properties import (
     DeviceProperties,
     cdiv,
     next_power_of_2,
 )
-from tercet.model.compute.backends.interface import BlockScaledMatrix, Matrix, row_slices
-from tercet.model.specs.precision import Encoding
+from tercet.model.compute.backends.cuda.kernels.weights import CODE_BYTES, StackedWeights
+from tercet.model.specs.blocks import BLOCK_TYPES
 
-_BITS = {None: 0, "fp8": 8, "fp4": 4}
 # BLOCK_M (rows), BLOCK_N (outputs), BLOCK_K (inputs) and warps. With few rows a matmul is bound by
 # reading the weights, so the small tile spreads the outputs over many programs.
 _SMALL_TILE, _MEDIUM_TILE, _LARGE_TILE = (16, 32, 256, 4), (64, 64, 128, 4), (128, 128, 64, 8)
 ROW_COUNTS = (1, 17, 129)  # rows for each matrix that select each of the three tiles
-
-
-@dataclass(frozen=True, slots=True)
-class StackedWeights:
-    """Matrices of one shape: those of a layer's experts, or the one of a linear layer."""
-
-    codes: Tensor  # [matrices, outputs, values or bytes]
-    inputs: int
-    bias: Tensor | None = None  # float32 [matrices, outputs]
-    encoding: Encoding | None = None
-    scales: Tensor | None = None  # [matrices, outputs, groups]
-    group: int = 1  # how many inputs share a scale
-
-
-def common_encoding(matrices: Sequence[Matrix]) -> tuple[Encoding, int] | None:
-    """The encoding and the group size that all the matrices share, or None if they share none."""
-    forms = {(getattr(matrix, "encoding", None), matrix.shape[1]) for matrix in matrices}
-    (encoding, _), *others = forms
-    if others or encoding is None:
-        return None
-    group, *other_groups = {cast(BlockScaledMatrix, matrix).group for matrix in matrices}
-    return None if other_groups else (encoding, group)
-
-
-def load_stacked(
-    members: Sequence[Sequence[Matrix]],
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> StackedWeights:
-    """Stack one matrix for each member, made by concatenating that member's matrices.
-
-    Without a `common_encoding`, they are all converted to `dtype`.
-    """
-    matrices = [matrix for member in members for matrix in member]
-    shape = (len(members), sum(matrix.shape[0] for matrix in members[0]))
-    inputs = matrices[0].shape[1]
-    bias = None if bias is None else bias.to(device, torch.float32).reshape(shape).contiguous()
-    if (encoding_and_group := common_encoding(matrices)) is None:
-        return StackedWeights(
-            load_floats(matrices, dtype, device).view(*shape, inputs), inputs, bias
-        )
-    sample = cast(BlockScaledMatrix, matrices[0]).block_scaled_rows(slice(1))
-    codes, scales = (
-        torch.empty(shape[0] * shape[1], part.shape[1], dtype=part.dtype, device=device)
-        for part in (sample.codes, sample.scales)
-    )
-    start = 0
-    for matrix in matrices:
-        part, rows = (
-            cast(BlockScaledMatrix, matrix).block_scaled_rows(slice(None)),
-            slice(start, start + matrix.shape[0]),
-        )
-        codes[rows].copy_(part.codes)
-        scales[rows].copy_(part.scales)
-        start = rows.stop
-    return StackedWeights(
-        codes.view(*shape, -1),
-        inputs,
-        bias,
-        encoding_and_group[0],
-        scales.view(*shape, -1),
-        encoding_and_group[1],
-    )
-
-
-def load_floats(matrices: Sequence[Matrix], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The concatenated matrices on the device, dequantized to `dtype` a slice at a time."""
-    outputs = sum(matrix.shape[0] for matrix in matrices)
-    weight = torch.empty(outputs, matrices[0].shape[1], dtype=dtype, device=device)
-    for start, rows in row_slices(matrices):
-        weight[start : start + len(rows)].copy_(rows)
-    return weight
+_READ_TILE = (8, 256)  # rows and inputs
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,9 +53,9 @@ def matmul(
     With an `assignment`, the result has a row for each pair, and `x` has a row for each token or
     for each pair. The row of a pair that has no expert is left unwritten.
     """
-    matrices, outputs, _ = stacked.codes.shape
-    if x.dim() != 2 or x.shape[1] != stacked.inputs or not x.is_contiguous():
-        raise ValueError(f"expected contiguous rows of {stacked.inputs}, got {list(x.shape)}")
+    (matrices, outputs, _), inputs = stacked.codes.shape, stacked.storage.inputs
+    if x.dim() != 2 or x.shape[1] != inputs or not x.is_contiguous():
+        raise ValueError(f"expected contiguous rows of {inputs}, got {list(x.shape)}")
     count = len(assignment.order) if assignment else len(x)
     out = torch.empty(count, outputs, dtype=dtype, device=x.device)
     if not count:
@@ -139,31 +67,61 @@ def matmul(
         block_m, block_n, block_k, warps = _MEDIUM_TILE
     else:
         block_m, block_n, block_k, warps = _LARGE_TILE
-    if x.element_size() > 2 or (stacked.encoding is None and block_k > 64):
+    if x.element_size() > 2 or (stacked.scales is None and block_k > 64):
         block_k //= 2  # to fit shared memory
     # With an assignment, each expert may end in a partial tile, and every tile has a row.
     tiles = min(count, count // block_m + matrices) if assignment else cdiv(count, block_m)
     _matmul[(cdiv(outputs, block_n), tiles)](
-        *(x, stacked.codes, stacked.scales, stacked.bias, out),
+        *(x, stacked.bias, out),
         *((assignment.order, assignment.counts) if assignment else (None, None)),
-        *(count, count // len(x), matrices, outputs, stacked.inputs, stacked.group),
-        BITS=_BITS[stacked.encoding],
-        SCALE_RUN=block_k if stacked.group >= stacked.inputs else math.gcd(stacked.group, block_k),
+        *(count, count // len(x), matrices, outputs),
+        **_weight_arguments(stacked, block_k),
         MATRICES=next_power_of_2(matrices),
         BLOCK_M=block_m,
         BLOCK_N=block_n,
-        BLOCK_K=block_k,
         num_warps=warps,
         num_stages=properties.num_stages,
     )
     return out
 
 
+def read_rows(stacked: StackedWeights, indices: Tensor) -> Tensor:
+    """These rows of the first matrix, as float32."""
+    if stacked.scales is None:
+        return stacked.codes[0].index_select(0, indices).float()
+    count, inputs, (rows, block_k) = len(indices), stacked.storage.inputs, _READ_TILE
+    out = torch.empty(count, inputs, dtype=torch.float32, device=indices.device)
+    _read_rows[(cdiv(count, rows), cdiv(inputs, block_k))](
+        indices.contiguous(), out, count, ROWS=rows, **_weight_arguments(stacked, block_k)
+    )
+    return out
+
+
+def _weight_arguments(stacked: StackedWeights, block_k: int) -> dict[str, Any]:
+    """`RUN` is the inputs in a block, or otherwise those of a tile that share a scale."""
+    format, inputs, group = stacked.storage.format, stacked.storage.inputs, stacked.storage.group
+    run, code_bytes, scale_bytes = block_k if group >= inputs else math.gcd(group, block_k), 0, 0
+    if format and format in BLOCK_TYPES:
+        run, code_bytes = BLOCK_TYPES[format].inputs, len(CODE_BYTES[format])
+        scale_bytes = BLOCK_TYPES[format].bytes - code_bytes
+    return {
+        "codes": stacked.codes,
+        "scales": stacked.scales,
+        "row_scales": stacked.row_scales,
+        "codebook": stacked.codebook,
+        "inputs": inputs,
+        "group": group,
+        "FORMAT": format,
+        "RUN": run,
+        "CODE_BYTES": code_bytes,
+        "SCALE_BYTES": scale_bytes,
+        "BLOCK_K": block_k,
+    }
+
+
 @triton.jit(do_not_specialize=["count", "fan_out", "matrices"])
 def _matmul(
     x: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
@@ -172,28 +130,34 @@ def _matmul(
     fan_out: tl.tensor,
     matrices: tl.tensor,
     outputs: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    row_scales: tl.tensor,
+    codebook: tl.tensor,
     inputs: tl.tensor,
     group: tl.tensor,
-    BITS: tl.constexpr,
-    SCALE_RUN: tl.constexpr,
+    FORMAT: tl.constexpr,
+    RUN: tl.constexpr,
+    CODE_BYTES: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
     MATRICES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
     columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    # Columns past the end repeat the last row of weights, so that loading needs no mask for them.
+    weight_rows = tl.minimum(columns, outputs - 1).to(tl.int64)
     if order is None:
         rows = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
         row_mask = rows < count
-        weight_rows = columns.to(tl.int64)
     else:
         matrix, first, end = _find_expert(counts, matrices, MATRICES, BLOCK_M)
         if matrix >= matrices:
             return
         row_mask = first + tl.arange(0, BLOCK_M) < end
         rows = tl.load(order + first + tl.arange(0, BLOCK_M), row_mask, 0)
-        weight_rows = matrix.to(tl.int64) * outputs + columns
-    column_mask = (columns < outputs)[:, None]
+        weight_rows += matrix.to(tl.int64) * outputs
     sources = x + (rows // fan_out).to(tl.int64)[None, :] * inputs
 
     # The weights are the left operand, which the tensor cores take from registers.
@@ -203,27 +167,17 @@ def _matmul(
         values = tl.load(
             sources + offsets[:, None], row_mask[None, :] & (offsets < inputs)[:, None], 0.0
         )
-        if BITS == 0:
-            mask = column_mask & (offsets < inputs)[None, :]
-            weights = tl.load(codes + weight_rows[:, None] * inputs + offsets[None, :], mask, 0.0)
-        else:
-            weights = _dequantize_tile(
-                codes,
-                scales,
-                weight_rows,
-                column_mask,
-                base,
-                inputs,
-                group,
-                BITS,
-                SCALE_RUN,
-                BLOCK_K,
-            )
+        weights = _load_tile(
+            codes, scales, codebook, weight_rows, base, inputs, group,
+            FORMAT, RUN, CODE_BYTES, SCALE_BYTES, BLOCK_K,
+        )  # fmt: skip
         acc = tl.dot(weights.to(values.dtype), values, acc, input_precision="ieee")
+    if row_scales is not None:
+        acc *= tl.load(row_scales + weight_rows)[:, None]
     if bias is not None:
-        acc += tl.load(bias + weight_rows[:, None], column_mask, 0.0)
+        acc += tl.load(bias + weight_rows)[:, None]
     targets = out + rows.to(tl.int64)[None, :] * outputs + columns[:, None]
-    tl.store(targets, acc, column_mask & row_mask[None, :])
+    tl.store(targets, acc, (columns < outputs)[:, None] & row_mask[None, :])
 
 
 @triton.jit
@@ -244,47 +198,61 @@ def _find_expert(
     return matrix, start + tile * BLOCK_M, start + tl.load(counts + matrix, matrix < matrices, 0)
 
 
-@triton.jit
-def _dequantize_tile(
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["indices"])
+def _read_rows(
+    indices: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    weight_rows: tl.tensor,
-    column_mask: tl.tensor,
+    row_scales: tl.tensor,
+    codebook: tl.tensor,
+    inputs: tl.tensor,
+    group: tl.tensor,
+    FORMAT: tl.constexpr,
+    RUN: tl.constexpr,
+    CODE_BYTES: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    places, base = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * BLOCK_K
+    rows = tl.load(indices + places, places < count, 0).to(tl.int64)
+    values = _load_tile(
+        codes, scales, codebook, rows, base, inputs, group,
+        FORMAT, RUN, CODE_BYTES, SCALE_BYTES, BLOCK_K,
+    )  # fmt: skip
+    if row_scales is not None:
+        values *= tl.load(row_scales + rows)[:, None]
+    columns = (base + tl.arange(0, BLOCK_K))[None, :]
+    targets = out + places.to(tl.int64)[:, None] * inputs + columns
+    tl.store(targets, values, (places < count)[:, None] & (columns < inputs))
+
+
+@triton.jit
+def _load_tile(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    codebook: tl.tensor,
+    rows: tl.tensor,
     base: tl.tensor,
     inputs: tl.tensor,
     group: tl.tensor,
-    BITS: tl.constexpr,
-    SCALE_RUN: tl.constexpr,
+    FORMAT: tl.constexpr,
+    RUN: tl.constexpr,
+    CODE_BYTES: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """A float32 tile of weights, in which each run of `SCALE_RUN` inputs has one scale.
-
-    A code's bits are shifted so that its exponent lies at the low end of a float16's exponent. That
-    float16 is the code's value divided by a fixed power of two, even for subnormals. This needs no
-    FP8 hardware, which older GPUs lack.
-    """
-    starts = (base + tl.arange(0, BLOCK_K // SCALE_RUN) * SCALE_RUN)[None, :]
-    scale_offsets = weight_rows[:, None] * ((inputs + group - 1) // group) + starts // group
-    scale = tl.load(scales + scale_offsets, column_mask & (starts < inputs), 0)
-    if BITS == 8:
+    """The weights of `rows` for `BLOCK_K` inputs from `base` on. Any past the end are finite."""
+    if scales is None:
         offsets = (base + tl.arange(0, BLOCK_K))[None, :]
-        code = tl.load(
-            codes + weight_rows[:, None] * inputs + offsets, column_mask & (offsets < inputs), 0
-        )
-        bits = (code.to(tl.uint16) & 0x80) << 8 | (code.to(tl.uint16) & 0x7F) << 7
-        factor = scale * 256.0
+        weights = tl.load(codes + rows[:, None] * inputs + offsets, offsets < inputs, 0.0)
+    elif CODE_BYTES == 0:
+        weights = dequantize_scaled(codes, scales, rows, base, inputs, group, FORMAT, RUN, BLOCK_K)
     else:
-        width = inputs // 32 * 16  # inputs // 2, written so that the compiler sees the alignment
-        offsets = (tl.multiple_of(base // 2, BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2))[None, :]
-        pairs = tl.load(
-            codes + weight_rows[:, None] * width + offsets, column_mask & (offsets < width), 0
-        )
-        code = tl.interleave(pairs & 0xF, pairs >> 4).to(tl.uint16)
-        bits = (code & 0x8) << 12 | (code & 0x7) << 9
-        factor = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True) * 16384.0
-    values = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-    runs = (
-        tl.reshape(values, (weight_rows.shape[0], BLOCK_K // SCALE_RUN, SCALE_RUN))
-        * factor[:, :, None]
-    )
-    return tl.reshape(runs, (weight_rows.shape[0], BLOCK_K))
+        weights = dequantize_blocks(
+            codes, scales, codebook, rows, base, inputs,
+            FORMAT, RUN, CODE_BYTES, SCALE_BYTES, BLOCK_K,
+        )  # fmt: skip
+    return weights

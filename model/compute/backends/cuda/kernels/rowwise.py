@@ -32,6 +32,9 @@ def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     _activate[(cdiv(tokens, rows), cdiv(width, columns))](
         *(gate, up, out, gate.stride(0), up.stride(0), tokens, width),
         *(float(activation.limit), float(activation.alpha), float(activation.offset)),
+        CUBIC=activation.cubic,
+        GATE_SOFTCAP=activation.gate_softcap,
+        UP_SOFTCAP=activation.up_softcap,
         ROWS=rows,
         COLUMNS=columns,
     )
@@ -69,6 +72,9 @@ def _activate(
     limit: tl.tensor,
     alpha: tl.tensor,
     offset: tl.tensor,
+    CUBIC: tl.constexpr,
+    GATE_SOFTCAP: tl.constexpr,
+    UP_SOFTCAP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -80,4 +86,14 @@ def _activate(
     # Not tl.minimum, which would turn a NaN into the limit.
     gate = tl.where(gate > limit, limit, gate)
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    tl.store(out + rows * width + columns, (up + offset) * gate * tl.sigmoid(alpha * gate), mask)
+    argument = gate + CUBIC * gate * gate * gate if CUBIC != 0 else gate
+    product = _softcap(up + offset, UP_SOFTCAP) * _softcap(gate, GATE_SOFTCAP)
+    tl.store(out + rows * width + columns, product * tl.sigmoid(alpha * argument), mask)
+
+
+@triton.jit
+def _softcap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """CAP * tanh(x / CAP), unless CAP is 0."""
+    if CAP != 0:
+        x = CAP * (2 * tl.sigmoid(2 * x / CAP) - 1)
+    return x
