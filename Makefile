@@ -6,7 +6,7 @@ KERNELS := setup.py $(wildcard model/compute/backends/cpu/csrc/*.cpp model/compu
 REAL_MODELS := HuggingFaceTB/SmolLM3-3B ibm-granite/granite-3.3-2b-instruct \
 	ibm-granite/granite-3.1-1b-a400m-instruct
 
-.PHONY: gpu-check serve test e2e real-models lint constraints
+.PHONY: gpu-check gpu-wheels serve test e2e real-models lint constraints
 
 serve: .venv/.installed
 	@exec $(BIN)/tercet serve $(MODEL) $(ARGS)
@@ -22,9 +22,13 @@ real-models: .venv/.installed-dev
 	$(BIN)/pytest -m large_models $(ARGS)
 	$(BIN)/python -m benchmarks.fidelity $(REAL_MODELS) --quantize int8
 
-# Needs a GPU, and no network: BIN=/path/to/bin uses an environment that is already there.
-gpu-check: $(if $(filter .venv/bin,$(BIN)),.venv/.installed-dev)
-	$(BIN)/python -m benchmarks.gpu --test $(ARGS)
+# Needs a GPU. After `make gpu-wheels` it needs no network, and runs on a PYTHON that has torch.
+# BIN=/path/to/bin uses an environment that has everything.
+gpu-check: $(if $(wildcard gpu-wheels)$(filter-out .venv/bin,$(BIN)),,.venv/.installed-dev)
+	$(if $(wildcard gpu-wheels),$(PYTHON),$(BIN)/python) -m benchmarks.gpu $(ARGS)
+
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu_wheels $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,28 +1,44 @@
-"""What `benchmarks.gpu` measures."""
+"""What `benchmarks.gpu` measures, one case to a process.
+
+Weights are random, and made on the device. Steps go through a runner and include sampling.
+"""
 
 # mypy: allow-untyped-calls
 
 import gc
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
+from tercet.model.compute.backends.cpu import library
+from tercet.model.compute.backends.cpu.backend import NativeBackend
 from tercet.model.compute.backends.cuda.backend import TritonBackend
 from tercet.model.compute.backends.cuda.checked import CheckedBackend
 from tercet.model.compute.backends.cuda.device import CudaDevice, GpuDevice
+from tercet.model.compute.backends.cuda.host_experts import HostExperts
 from tercet.model.compute.backends.cuda.kernels.properties import DeviceProperties
+from tercet.model.compute.backends.quantization import int4
 from tercet.model.compute.worker.gpu.executor import STEP_TOKENS, GpuExecutor
 from tercet.model.compute.worker.gpu.graphs import CAPTURE_SIZES
 from tercet.model.compute.worker.runner import ModelRunner
+from tercet.model.machine import usable_cores
 from tercet.model.protocol import ScheduledChunk
+from tercet.model.specs.families import read_spec
 from tercet.model.specs.kv_pool import size_kv_pool
+from tercet.model.specs.memory import weight_bytes
+from tercet.model.specs.precision import Precision, WeightFormat
+from tercet.model.specs.spec import MoeSpec
+from tercet.model.specs.stated_storage import StatedStorage
 from tests.support import real_shapes
 from tests.support.deepseek_v4 import TINY
+from tests.support.gpus import REAL
 from tests.support.simulated_device import SimulatedDevice
 from tests.support.steps import Driver, admission
 
@@ -30,6 +46,9 @@ Config = dict[str, Any]
 
 _TOY_EXPERTS = {"model_type": "qwen3_moe", "num_experts": 2, "num_experts_per_tok": 2}
 _TOY_EXPERTS |= {"moe_intermediate_size": 32}
+_TOY_HYBRID = {"model_type": "qwen3_5_text", "num_hidden_layers": 2, "full_attention_interval": 2}
+_TOY_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_TOY_HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _TOY_V4 = {"num_hidden_layers": 1, "compress_ratios": [4, 0], "max_position_embeddings": 256}
 
 
@@ -56,7 +75,7 @@ class _Served:
         kv_memory = executor.kv_memory(1 << 20 if tiny else None)
         pool = size_kv_pool(network, kv_memory, kv_memory, None)
         runner = ModelRunner(
-            network, pool.num_blocks, _no_matcher, (), None, pool.num_states, executor
+            network, pool.num_blocks, _no_matcher, None, None, pool.num_states, executor
         )
         self._open = lambda: Driver(runner.run, network.block_size, pool.num_blocks)
         self._rounds = scale.rounds
@@ -95,23 +114,43 @@ class Bench:
         name = (
             "The interpreter, whose figures mean nothing" if tiny else torch.cuda.get_device_name()
         )
-        self.report = [f"{name}: a copy reads and writes {self._bandwidth / 1e9:,.0f} GB/s"]
+        print(f"{name}: a copy reads and writes {self._bandwidth / 1e9:,.0f} GB/s")
 
     def dense(self) -> None:
         config, scale = real_shapes.TOY if self._tiny else real_shapes.QWEN3_8B, self._scale
         served = self._serve("Dense 8B", config)
-        self._one_stream(served, config, scale.prompt, " (target: 70%)")
+        self._one_stream(served, config, scale.prompt)
+        print("  The target for that is 70%.")
         _, decode = served.seconds(1, scale.prompt, scale.reply, temperature=0.7, top_p=0.9)
-        self._say(f"  the same with top_p: {(scale.reply - 1) / decode:,.1f} tokens/s")
+        print(f"  the same with top_p: {(scale.reply - 1) / decode:,.1f} tokens/s")
         ours = sum(served.seconds(scale.streams, scale.prompt, scale.reply))
         del served
         gc.collect()  # Its KV has all of the device's memory.
         theirs, tokens = self._transformers_seconds(config), scale.streams * scale.reply
-        self._say(
+        print(
             f"  {scale.streams} streams, {scale.prompt} in and {scale.reply} out: "
             f"{tokens / ours:,.0f} tokens/s, transformers {tokens / theirs:,.0f}: "
             f"{theirs / ours:.2f}x (target: 5x)"
         )
+
+    def int4(self) -> None:
+        config = real_shapes.TOY if self._tiny else real_shapes.QWEN3_8B
+        served = self._serve("Dense 8B in int4", config, "int4")
+        self._one_stream(served, config, self._scale.prompt, "int4")
+
+    def hybrid(self) -> None:
+        config = real_shapes.TOY | _TOY_HYBRID if self._tiny else real_shapes.QWEN3_5_27B
+        served = self._serve("Qwen3.5-27B in int4", config, "int4")
+        self._one_stream(served, config, self._scale.depth, "int4")
+
+    def offload(self) -> None:
+        """Only a fifth of the layers, as making and quantizing the CPU's experts takes long."""
+        config: Config = real_shapes.QWEN3_5_35B | {"num_hidden_layers": 8}
+        if self._tiny:
+            config = real_shapes.TOY | _TOY_EXPERTS | {"num_hidden_layers": 2}
+        layers, depth = config["num_hidden_layers"], self._scale.step_tokens
+        title = f"Qwen3.5-35B-A3B in int4, {layers} layers, half of their experts in RAM"
+        self._time_one_stream(self._serve(title, config, "int4", layers // 2), depth)
 
     def mixture(self) -> None:
         config = real_shapes.TOY | _TOY_EXPERTS if self._tiny else real_shapes.QWEN3_CODER_30B
@@ -120,35 +159,44 @@ class Bench:
     def v4(self) -> None:
         config, scale = TINY | _TOY_V4 if self._tiny else real_shapes.V4_FLASH_LAYERS, self._scale
         served = self._serve(f"DeepSeek-V4-Flash, {config['num_hidden_layers']} layers", config)
-        prefill, decode = served.seconds(1, scale.depth, scale.reply)
-        self._say(
-            f"  one stream at a depth of {scale.depth:,}: prefill {scale.depth / prefill:,.0f} "
-            f"tokens/s, decode {1000 * decode / (scale.reply - 1):.2f} ms a step"
+        self._time_one_stream(served, scale.depth)
+
+    def _time_one_stream(self, served: _Served, depth: int) -> None:
+        prefill, decode = served.seconds(1, depth, reply := self._scale.reply)
+        print(
+            f"  one stream at a depth of {depth:,}: prefill {depth / prefill:,.0f} "
+            f"tokens/s, decode {1000 * decode / (reply - 1):.2f} ms a step"
         )
 
-    def _serve(self, title: str, config: Config) -> _Served:
+    def _serve(
+        self, title: str, config: Config, weights: WeightFormat = "bfloat16", in_ram: int = 0
+    ) -> _Served:
         began, gpu = time.perf_counter(), self._open_gpu()
-        gpu.free_bytes()  # which gives back what the last case held
         properties = (
             DeviceProperties(1, 227 << 10) if self._tiny else DeviceProperties.of(gpu.device)
         )
-        kernels = TritonBackend(torch.bfloat16, gpu.device, properties)
+        kernels = TritonBackend(torch.bfloat16, gpu.device, properties, weights)
         backend = CheckedBackend(kernels, self.warnings.append)
+        if in_ram:
+            cpu = NativeBackend(library.runnable()[-1], int4.DTYPE, usable_cores())
+            backend.keep_in_ram(HostExperts(cpu, in_ram))
         served = _Served(config, backend, gpu, self._scale, self._tiny)
         notes = served.executor.notes
         self.warnings += [note.text for note in notes if note.is_warning]
-        self._say(f"{title}: ready in {time.perf_counter() - began:.0f} s. {notes[0].text}")
+        print(f"{title}: ready in {time.perf_counter() - began:.0f} s. {notes[-1].text}")
         return served
 
-    def _one_stream(self, served: _Served, config: Config, depth: int, target: str = "") -> None:
+    def _one_stream(
+        self, served: _Served, config: Config, depth: int, weights: WeightFormat = "bfloat16"
+    ) -> None:
         reply, network = self._scale.reply, served.network
         prefill, decode = served.seconds(1, depth, reply)
         kv_bytes = (depth + reply / 2) * network.block_bytes / network.block_size
         rate = (reply - 1) / decode
-        share = rate * (_weight_bytes_a_token(config) + kv_bytes) / self._bandwidth
-        self._say(
+        share = rate * (_weight_bytes_a_token(config, weights) + kv_bytes) / self._bandwidth
+        print(
             f"  one stream at a depth of {depth:,}: prefill {depth / prefill:,.0f} tokens/s, "
-            f"decode {rate:,.1f} tokens/s, which is {share:.0%} of bandwidth{target}"
+            f"decode {rate:,.1f} tokens/s, which is {share:.0%} of bandwidth"
         )
 
     def _transformers_seconds(self, config: Config) -> float:
@@ -187,20 +235,18 @@ class Bench:
             seconds.append(now() - began)
         return statistics.median(seconds)
 
-    def _say(self, line: str) -> None:
-        print(line, flush=True)
-        self.report.append(line)
 
-
-def _weight_bytes_a_token(config: Config) -> int:
-    """Of the matrices that one token's step must read, in bfloat16."""
-    heads = 2 * (config["num_attention_heads"] + config["num_key_value_heads"])
-    inner = config["intermediate_size"]
-    if "num_experts" in config:
-        inner = config["num_experts_per_tok"] * config["moe_intermediate_size"]
-    layer = heads * config["head_dim"] + 3 * inner + config.get("num_experts", 0)
-    rows = config["num_hidden_layers"] * layer + config["vocab_size"]
-    return int(2 * rows * config["hidden_size"])
+def _weight_bytes_a_token(config: Config, weights: WeightFormat) -> int:
+    """Of the weights that one token's step must read."""
+    spec, total = read_spec(config), 0
+    size = partial(
+        weight_bytes, storage=StatedStorage(config), precision=Precision(weights, "cuda")
+    )
+    for layer in spec.layers:
+        total += size(layer)
+        if isinstance(moe := layer.feed_forward, MoeSpec):
+            total -= (moe.router.num_experts - moe.router.top_k) * size(moe.experts.expert(0))
+    return total + size(spec.head or spec.embedding)
 
 
 def _step(driver: Driver, chunks: Sequence[ScheduledChunk]) -> None:
@@ -211,3 +257,9 @@ def _step(driver: Driver, chunks: Sequence[ScheduledChunk]) -> None:
 
 def _no_matcher(*arguments: object) -> NoReturn:
     raise AssertionError("no sequence here has a grammar")
+
+
+if __name__ == "__main__":
+    bench = Bench(tiny=not REAL)
+    getattr(bench, sys.argv[1])()
+    sys.exit("\n".join(bench.warnings) or None)  # Those are of failed self-tests and graphs.

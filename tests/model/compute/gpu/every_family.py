@@ -1,0 +1,58 @@
+"""Every family on the GPU backend, and split over ranks. `make gpu-check` runs this slow sweep."""
+
+import pytest
+import torch
+
+from tercet.model.checkpoint.checkpoint import Checkpoint
+from tercet.model.compute.backends.cuda.checked import CheckedBackend
+from tercet.model.compute.backends.reference.backend import ReferenceBackend
+from tercet.model.compute.worker.gpu.executor import GpuExecutor
+from tercet.model.errors import StartupError
+from tercet.model.specs.gpu_support import require_gpu_kernels
+from tercet.model.specs.sharding import possible_ranks
+from tests.support.conversation import assert_same_conversation, converse, driver_for
+from tests.support.gpus import open_gpu, triton_backend
+from tests.support.networks import network_of
+from tests.support.thread_ranks import logits_on
+from tests.support.tiny_models import FAMILIES, write_tiny_model
+
+CPU_ONLY = {
+    **dict.fromkeys(("qwen4", "qwen4_moe", "qwen4_exp"), "indexed attention"),
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), "indexed attention"),
+    **dict.fromkeys(("inkling2", "inkling2_loop"), "relative position bias"),
+    "gemma4_text": "per-layer embeddings",
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    from transformers import CONFIG_MAPPING
+
+    if request.param not in CONFIG_MAPPING:
+        pytest.skip("this version of transformers can't write the family's checkpoint")
+    write_tiny_model(folder := tmp_path_factory.mktemp(request.param), request.param)
+    return request.param, folder
+
+
+def test_a_family_says_what_it_says_on_the_cpu_or_is_refused_by_name(family):
+    name, folder = family
+    spec = Checkpoint(folder).spec
+    if name in CPU_ONLY:
+        with pytest.raises(StartupError, match=f"^{spec.model_type} can't .* {CPU_ONLY[name]}"):
+            require_gpu_kernels(spec)
+        return
+    require_gpu_kernels(spec)
+    ours = network_of(folder, CheckedBackend(triton_backend(torch.float32, 1), pytest.fail))
+    reference = network_of(folder, ReferenceBackend(torch.float32))
+    executor = GpuExecutor(ours, open_gpu(), graph_sizes=(4,))
+    assert_same_conversation(converse(driver_for(ours, executor)), converse(driver_for(reference)))
+    assert [note.text for note in executor.notes if note.is_warning] == []
+
+
+def test_a_split_model_gives_a_whole_ones_logits(family):
+    name, folder = family
+    splits = 2 in possible_ranks(Checkpoint(folder).spec)
+    assert splits == (name != "qwen4")  # It is dense, and its attention has an indexer.
+    if splits:
+        halves, whole = (logits_on(folder, size, device="cpu") for size in (2, 1))
+        torch.testing.assert_close(halves, whole, rtol=0, atol=2e-4)
