@@ -166,7 +166,7 @@ struct Q2_K : BlockType<256, 84, 16, 3> {
     const auto part = [&](int p) {
       return Affine{scale * to_floats(parts.byte(p) & 15), minimum * to_floats(parts.byte(p) >> 4)};
     };
-    each_packed_span<4>(block, 16, [&](int s, const Words<8>& packed, int field) {
+    each_packed_span<4>(block, 16, [&](int s, const Words<8>& packed, int field) INLINED {
       emit([&](int i) { return fields(packed[i], 2 * field, 2); }, part(2 * s), part(2 * s + 1));
     });
   }
@@ -181,7 +181,7 @@ struct Q3_K : BlockType<256, 110, 16, 7> {
       parts.words[i] = fields(scales[1 + i % 2], i / 2 * 4, 4) | fields(scales[3], 2 * i, 2, 4);
     const auto part = [&](int p) { return with_zero(scale * to_floats(parts.byte(p) - 32), 4); };
     const Words<8> third_bits = block.at<8>(0);
-    each_packed_span<4>(block, 32, [&](int s, const Words<8>& packed, int field) {
+    each_packed_span<4>(block, 32, [&](int s, const Words<8>& packed, int field) INLINED {
       emit([&](int i) { return fields(packed[i], 2 * field, 2) | fields(third_bits[i], s, 1, 2); }, part(2 * s),
            part(2 * s + 1));
     });
@@ -191,7 +191,7 @@ struct Q3_K : BlockType<256, 110, 16, 7> {
 struct Q4_K : BlockType<256, 144, 32, 15> {
   DECODER {
     const SixBitScales parts(block.at(0));
-    each_packed_span<2>(block, 16, [&](int s, const Words<8>& packed, int field) {
+    each_packed_span<2>(block, 16, [&](int s, const Words<8>& packed, int field) INLINED {
       emit([&](int i) { return fields(packed[i], 4 * field, 4); }, parts[s]);
     });
   }
@@ -201,7 +201,7 @@ struct Q5_K : BlockType<256, 176, 32, 31> {
   DECODER {
     const SixBitScales parts(block.at(0));
     const Words<8> fifth_bits = block.at<8>(16);
-    each_packed_span<2>(block, 48, [&](int s, const Words<8>& packed, int field) {
+    each_packed_span<2>(block, 48, [&](int s, const Words<8>& packed, int field) INLINED {
       emit([&](int i) { return fields(packed[i], 4 * field, 4) | fields(fifth_bits[i], s, 1, 4); }, parts[s]);
     });
   }

@@ -188,12 +188,13 @@ struct SpanStore {
   }
 };
 
+// One token's first group of inputs. Its next group is a tile's tokens further on.
+using TokenInputs = const BlocksByInt8::Input*;
+
 // Takes a decoder's spans, and adds each one's products to the totals of a few tokens.
 template <int Part, int Run>
 struct SpanMatmul {
-  using Input = BlocksByInt8::Input;
-
-  const Input* const* tokens;  // each one's first group
+  const TokenInputs* tokens;
   int count;
   Floats* totals;
   size_t first_group;  // of the chunk
@@ -215,7 +216,7 @@ struct SpanMatmul {
         part_products<Part, Run>(products, words, values);
         total = add_part<Part>(total, products[0][0], parts[half], input, half);
       }
-      totals[t] = total;
+      totals[t] = in_order(total);  // Otherwise the compiler would gather all the spans' prefetches in one burst.
     } while (++t < count);
     span++;
   }
@@ -223,76 +224,76 @@ struct SpanMatmul {
 
 // One vector of a matrix's rows, and the rows to prefetch while it is decoded.
 //
-// Rows are prefetched in the order in which they are stored, as a stream for each four of them.
-// Memory delivers that faster than a little of every row at a time, which is how they are decoded.
+// The next rows are prefetched one after another, as they are stored. Memory delivers that faster than
+// a little of every row at a time, which is how they are decoded.
 struct VectorRows {
-  static constexpr int STREAM_ROWS = 4, STREAM_COUNT = LANES / STREAM_ROWS;
-
   const BlockMatrix& matrix;
   const uint8_t *const *own, *const *next;
   int row_bytes;
+  int prefetched_bytes = 0;  // of the row at `next`, which moves on with them
 
   // For rows that no earlier vector has prefetched.
   void prefetch_own() const {
-    for (int row = 0; row < STREAM_ROWS; row++)
-      for (int byte = 0; byte < row_bytes; byte += CACHE_LINE)
-        UNROLL for (int s = 0; s < STREAM_COUNT; s++) __builtin_prefetch(own[STREAM_ROWS * s + row] + byte);
+    for (int row = 0; row < LANES; row++)
+      for (int byte = 0; byte < row_bytes; byte += CACHE_LINE) __builtin_prefetch(own[row] + byte);
   }
 
-  // Prefetches some bytes of each row. A `start` past their end goes on into the next rows.
-  INLINE void prefetch_columns(int start, int bytes) const {
-    const uint8_t* const* rows = own;
-    if (start >= row_bytes) rows = next, start -= row_bytes;
-    UNROLL for (int row = 0; row < LANES; row++)
-      for (int byte = 0; byte < bytes; byte += CACHE_LINE) __builtin_prefetch(rows[row] + start + byte, 0, INTO_L2);
-  }
-
-  // Decodes `count` inputs of one chunk, and prefetches as many bytes of the next rows as it reads. Each span
-  // prefetches its share, because AMD's Zen 5 drops the prefetches of a burst.
+  // Decodes `count` inputs of one chunk, and prefetches as many bytes as it reads. Each span prefetches its
+  // share, because AMD's Zen 5 drops the prefetches of a burst.
   template <class Type, int Locality, class Emit>
-  INLINE void decode(int first_input, int count, Emit emit) const {
-    Blocks blocks{own, first_input / Type::INPUTS * Type::BYTES, matrix};
-    const int position = STREAM_ROWS * blocks.start;
-    const uint8_t* streams[STREAM_COUNT];
-    UNROLL for (int s = 0; s < STREAM_COUNT; s++)
-      streams[s] = next[STREAM_ROWS * s + position / row_bytes] + position % row_bytes;
-    int spans = 0, fetched = 0;
-    auto prefetch_and_emit = [&](const auto&... span) __attribute__((always_inline)) {
-      const int due = ++spans * STREAM_ROWS * Type::BYTES / (Type::INPUTS / SPAN);
-      UNROLL for (; fetched < due; fetched += CACHE_LINE)
-        UNROLL for (const uint8_t* stream : streams) __builtin_prefetch(stream + fetched, 0, Locality);
+  INLINE void decode(int first_input, int count, Emit emit) {
+    auto prefetch_and_emit = [&](const auto&... span) INLINED {
+      constexpr int SHARE = LANES * Type::BYTES / (Type::INPUTS / SPAN);
+      UNROLL for (int byte = 0; byte < SHARE; byte += CACHE_LINE)
+        __builtin_prefetch(*next + prefetched_bytes + byte, 0, Locality);
+      const bool ends_row = (prefetched_bytes += SHARE) >= row_bytes;
+      next += ends_row, prefetched_bytes -= ends_row ? row_bytes : 0;
       emit(span...);
     };
+    Blocks blocks{own, first_input / Type::INPUTS * Type::BYTES, matrix};
     const int block_count = Type::INPUTS == CHUNK ? 1 : count / Type::INPUTS;
     for (int i = 0; i < block_count; i++, blocks.start += Type::BYTES) Type::decode(blocks, prefetch_and_emit);
   }
 };
 
 template <class Type>
-__attribute__((flatten)) void decode_chunk(const VectorRows& rows, int first_input, int count, DecodedChunk& chunk) {
+__attribute__((flatten)) void decode_chunk(VectorRows& rows, int first_input, int count, DecodedChunk& chunk) {
   // Nothing is multiplied between these spans, so some of their prefetches are dropped. The chunk after next
   // is therefore asked for a second time.
   constexpr int BYTES = CHUNK / Type::INPUTS * Type::BYTES;
-  rows.prefetch_columns((first_input / CHUNK + 2) * BYTES, BYTES);
+  if (const int start = (first_input / CHUNK + 2) * BYTES; start < rows.row_bytes)
+    UNROLL for (int row = 0; row < LANES; row++)
+      for (int byte = 0; byte < BYTES; byte += CACHE_LINE) __builtin_prefetch(rows.own[row] + start + byte, 0, INTO_L2);
   rows.decode<Type, INTO_L2>(first_input, count, SpanStore{chunk.codes, chunk.parts});
 }
 
 template <class Type, int Run>
-__attribute__((flatten)) void add_fused(const VectorRows& rows, int width, const BlocksByInt8::Input* const* tokens,
-                                        int count, Floats* totals) {
-  for (int first = 0; first < width; first += CHUNK)
-    rows.decode<Type, INTO_L1>(first, std::min(CHUNK, width - first),
-                               SpanMatmul<Type::PART, Run>{tokens, count, totals, size_t(first / GROUP)});
+__attribute__((flatten)) void fused_matmul(const VectorRows& vector, int width, const TokenInputs* tokens, int count,
+                                           Floats* totals) {
+  VectorRows rows{vector.matrix, vector.own, vector.next, vector.row_bytes};
+  const auto add = [&](const TokenInputs* inputs, int number, Floats* sums) INLINED {
+    for (int first = 0; first < width; first += CHUNK)
+      rows.decode<Type, INTO_L1>(first, std::min(CHUNK, width - first),
+                                 SpanMatmul<Type::PART, Run>{inputs, number, sums, size_t(first / GROUP)});
+  };
+  if (count > 1) {
+    std::fill_n(totals, count, Floats{});
+    return add(tokens, count, totals);
+  }
+  // A lone token gets a copy of the loop in which its total stays in a register.
+  const TokenInputs token = *tokens;
+  Floats total{};
+  add(&token, 1, &total);
+  *totals = total;
 }
 
 // What the matmuls need of a type of block, which is known only at run time.
 struct BlockCodec {
   std::string_view name;
   int inputs, bytes, part;
-  void (*decode_chunk)(const VectorRows& rows, int first_input, int count, DecodedChunk& chunk);
+  void (*decode_chunk)(VectorRows& rows, int first_input, int count, DecodedChunk& chunk);
   void (*add_tiled)(const DecodedPanel& panel, const ChunkInputs& chunk, PanelTotals* totals);
-  void (*add_fused)(const VectorRows& rows, int width, const BlocksByInt8::Input* const* tokens, int count,
-                    Floats* totals);
+  void (*fused_matmul)(const VectorRows& vector, int width, const TokenInputs* tokens, int count, Floats* totals);
 };
 
 template <class Type>
@@ -302,7 +303,7 @@ constexpr BlockCodec codec_of(std::string_view name) {
   constexpr int RUN = BYTE_SUMS_ARE_WIDE ? WORDS : std::min(WORDS, FITTING);
   static_assert(RUN == 0 || WORDS % RUN == 0);
   return {name, Type::INPUTS, Type::BYTES, Type::PART,
-          decode_chunk<Type>, add_tiled<Type::PART, RUN>, add_fused<Type, RUN>};
+          decode_chunk<Type>, add_tiled<Type::PART, RUN>, fused_matmul<Type, RUN>};
 }
 
 #define CODEC(type) codec_of<type>(#type)
@@ -340,13 +341,11 @@ struct PanelRows {
 };
 
 inline void fused_panel(const PanelRows& rows, const PackedInputs& inputs, Task task, PanelTotals* totals) {
-  const BlocksByInt8::Input* tokens[FUSED_TOKENS];
-  for (int t = 0; t < task.tokens; t++)
-    tokens[t] = reinterpret_cast<const BlocksByInt8::Input*>(inputs.at(task.first_token + t));
+  TokenInputs tokens[FUSED_TOKENS];
+  for (int t = 0; t < task.tokens; t++) tokens[t] = reinterpret_cast<TokenInputs>(inputs.at(task.first_token + t));
   for (int v = 0; v < 2; v++) {
     Floats sums[FUSED_TOKENS];
-    std::fill_n(sums, task.tokens, Floats{});
-    rows.matrix.codec->add_fused(rows.vector(v, LANES), inputs.width, tokens, task.tokens, sums);
+    rows.matrix.codec->fused_matmul(rows.vector(v, LANES), inputs.width, tokens, task.tokens, sums);
     for (int t = 0; t < task.tokens; t++) totals[t][v] = sums[t];
   }
 }
@@ -354,11 +353,12 @@ inline void fused_panel(const PanelRows& rows, const PackedInputs& inputs, Task 
 template <bool ByInt8>
 void tiled_panel(const PanelRows& rows, const PackedInputs& inputs, Task task, PanelTotals* totals) {
   const BlockCodec& codec = *rows.matrix.codec;
+  VectorRows vectors[2] = {rows.vector(0, PANEL), rows.vector(1, PANEL)};
   DecodedPanel panel;
   std::memset(totals, 0, task.tokens * sizeof *totals);
   for (int input = 0; input < inputs.width; input += CHUNK) {
     const ChunkInputs chunk{inputs, task.first_token, task.tokens, input, std::min(CHUNK, inputs.width - input)};
-    for (int v = 0; v < 2; v++) codec.decode_chunk(rows.vector(v, PANEL), input, chunk.count, panel[v]);
+    for (int v = 0; v < 2; v++) codec.decode_chunk(vectors[v], input, chunk.count, panel[v]);
     if constexpr (ByInt8) codec.add_tiled(panel, chunk, totals);
     else add_by_floats(panel, codec.part, chunk, totals);
   }
@@ -394,10 +394,11 @@ inline void read_block_row(const Linear& linear, int output, float* row) {
   const BlockCodec& codec = *matrix->codec;
   PanelRows rows(*matrix, linear.inputs, output);
   std::fill_n(rows.at + 1, LANES - 1, rows.at[0]);  // The other lanes' rows would only be read for nothing.
+  VectorRows vector = rows.vector(0, 0);
   DecodedChunk chunk;
   for (int first = 0; first < linear.inputs; first += CHUNK) {
     const int count = std::min(CHUNK, linear.inputs - first);
-    codec.decode_chunk(rows.vector(0, 0), first, count, chunk);
+    codec.decode_chunk(vector, first, count, chunk);
     for (int i = 0; i < count; i++) row[first + i] = chunk.weights(i, i / codec.part)[0];
   }
 }

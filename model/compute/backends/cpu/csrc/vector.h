@@ -22,7 +22,8 @@
 #include <type_traits>
 #include <utility>
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
+#define INLINE inline INLINED
 #if defined(TERCET_EMULATE) || defined(__SANITIZE_ADDRESS__)
 #define UNROLL  // These builds are for tests, and would take minutes to compile.
 #else
@@ -48,6 +49,17 @@ INLINE V in_register(V v) {
   asm("" : "+w"(v));
 #elif !defined(TERCET_EMULATE)
   asm("" : "+v"(v));
+#endif
+  return v;
+}
+
+// The same, and no prefetch moves from one side of it to the other.
+template <class V>
+INLINE V in_order(V v) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(v));
+#elif !defined(TERCET_EMULATE)
+  asm volatile("" : "+v"(v));
 #endif
   return v;
 }
