@@ -15,11 +15,12 @@ from dataclasses import dataclass
 import msgspec
 
 from tercet.model.checkpoint.checkpoint import Checkpoint
+from tercet.model.checkpoint.companions import plan_checkpoint
 from tercet.model.checkpoint.lora.adapter import open_adapter
 from tercet.model.errors import StartupError
 from tercet.model.protocol import WorkerConfig
 from tercet.model.specs.kv_pool import size_kv_pool
-from tercet.model.specs.memory import Hardware, kv_layout, plan_memory
+from tercet.model.specs.memory import Hardware, kv_layout
 from tercet.wire.children import own_path_first
 
 logger = logging.getLogger("tercet")
@@ -32,16 +33,15 @@ _SHARED_STATES = 16
 
 def check_fit(config: WorkerConfig, checkpoint: Checkpoint) -> None:
     """Log that the model will fit, or raise `StartupError` with why it won't run and what would."""
-    name, spec, tensors = checkpoint.name, checkpoint.spec, checkpoint.tensors
-    tensors.check(spec)
-    adapter_bytes = adapter.weight_bytes() if (adapter := open_adapter(config, spec)) else 0
+    name = checkpoint.name
+    checkpoint.tensors.check(checkpoint.spec)
+    open_adapter(config, checkpoint.spec)  # for its refusals, which need no hardware
     try:
         hardware = _detect_hardware(config)
     except _NO_ANSWER as error:
         logger.warning("Can't tell yet whether %s will fit (%s).", name, type(error).__name__)
         return
-    plan = plan_memory(name, spec, tensors, config, hardware, adapter_bytes)
-    logger.info("%s will fit: %s.", name, plan)
+    logger.info("%s will fit: %s.", name, plan_checkpoint(checkpoint, config, hardware).memory)
 
 
 def free_memory(config: WorkerConfig) -> int | None:
@@ -70,10 +70,8 @@ def plan_share(config: WorkerConfig, checkpoint: Checkpoint, budget: Hardware) -
     A model that is served alone takes half of the free memory for its prefix cache. One of several
     takes no more than two full contexts, so that the others can stay loaded beside it.
     """
-    spec = checkpoint.spec
-    adapter_bytes = adapter.weight_bytes() if (adapter := open_adapter(config, spec)) else 0
-    plan = plan_memory(checkpoint.name, spec, checkpoint.tensors, config, budget, adapter_bytes)
-    layout = kv_layout(spec, plan)
+    plan = plan_checkpoint(checkpoint, config, budget).memory
+    layout = kv_layout(checkpoint.spec, plan)
     pool = size_kv_pool(layout, plan.spare, config.kv_memory, config.context_length)
     kv_memory = pool.num_blocks * layout.block_bytes + pool.num_states * layout.state_bytes
     if config.kv_memory is None:

@@ -52,6 +52,7 @@ class WorkerConfig(Record, frozen=True, tag=True):
     images: bool = True  # Otherwise the vision encoder is left out.
     image_size: int | None = None  # the operator's limit on an image's longer side
     mmproj: str = ""  # the path of a GGUF model's vision encoder, if there is one
+    draft_model: str = ""  # the path of a smaller model that drafts tokens, if there is one
 
 
 class Note(Record, frozen=True):

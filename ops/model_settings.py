@@ -18,7 +18,7 @@ from tercet.ops.settings import Settings
 
 _SOURCES = {"model", "upstream", "command"}
 _OWN = _SOURCES | {
-    *("lora", "format", "chat_template", "context_length", "image_size"),
+    *("lora", "draft_model", "format", "chat_template", "context_length", "image_size"),
     *("upstream_api", "upstream_api_key", "upstream_model", "upstream_timeout"),
 }
 _INHERITED = {
@@ -74,6 +74,10 @@ def check_engine_settings(settings: Settings) -> None:
         raise StartupError(f"--{stray[0].replace('_', '-')} needs --upstream.")
     if settings.lora and given:
         raise StartupError("--lora can't adapt an --upstream: give the adapter to that engine.")
+    if settings.draft_model and given:
+        raise StartupError("--draft-model can't draft for another engine: use that engine's flag.")
+    if settings.draft_model and not settings.speculate:
+        raise StartupError("--draft-model has no use with --no-speculate: leave one of them out.")
 
 
 def _tables(settings: Settings) -> dict[str, dict[str, Any]]:

@@ -25,6 +25,7 @@ from tercet.actors.ingress.stored import stored_routes
 from tercet.actors.pipeline import Engine, Pipeline
 from tercet.actors.pool.engine import PoolPipeline, open_pool
 from tercet.model.checkpoint.checkpoint import Checkpoint
+from tercet.model.checkpoint.companions import check_draft_model
 from tercet.model.checkpoint.fetch import fetch_checkpoint
 from tercet.model.checkpoint.lora.fetch import fetch_adapter
 from tercet.model.collector import settle_collector
@@ -66,13 +67,19 @@ def load_engine_config(settings: Settings) -> EngineConfig:
         weights_dir=str(settings.weights_dir),
         lora=str(fetch_adapter(settings.lora)) if settings.lora else "",
     )
-    load_text = partial(
-        TextModel.load,
-        format=settings.format,
-        chat_template=settings.chat_template,
-        tool_aliases=settings.tool_aliases,
-        image_size=settings.image_size,
-    )
+    if settings.draft_model:  # It comes first, so that the model's memory plan can count it.
+        draft = fetch_checkpoint(settings.draft_model, partial(check_fit, worker_config))
+        worker_config = replace(worker_config, draft_model=str(draft.path))
+
+    def load_text(checkpoint: Checkpoint) -> TextModel:
+        check_draft_model(checkpoint, worker_config)
+        return TextModel.load(
+            checkpoint,
+            format=settings.format,
+            chat_template=settings.chat_template,
+            tool_aliases=settings.tool_aliases,
+            image_size=settings.image_size,
+        )
 
     text: TextModel | None = None
 

@@ -176,7 +176,9 @@ class Settings(BaseSettings):
     cache_dir: Location = Field(default_factory=lambda: user_cache_path("tercet"))
     """Where quantized weights and the disk's prefix cache go; by default in ~/.cache."""
     speculate: bool = True
-    """Speculative decoding, with n-gram draft tokens from the context; only on a CPU."""
+    """Speculative decoding: verify several draft tokens in a step, where that saves time."""
+    draft_model: str | None = None
+    """A smaller model with the same vocabulary, to draft tokens with; only on a CPU."""
     format: str | None = None
     """The tool format, if not the one detected."""
     chat_template: Location | None = None

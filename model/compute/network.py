@@ -1,6 +1,6 @@
 """What the runner needs of a network, whatever its architecture and its kernels."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -24,6 +24,8 @@ class ForwardBatch:
     token_types: Tensor | None = None  # [tokens]: 1 in the second text of a pair, and else 0
     # What RoPE takes in place of `positions`: [3, tokens] for M-RoPE's axes, or [tokens] for all.
     rope_positions: Tensor | None = None
+    # The sequences with draft tokens, by rising index. Their state waits for `Network.commit`.
+    deferred: tuple[int, ...] = ()
 
 
 def never() -> bool:
@@ -59,6 +61,12 @@ class Network(Protocol):
 
         State is moved on in place, and an abandoned pass spoils it. A sequence that starts at
         position 0 starts from nothing, whatever its slot holds.
+        """
+
+    def commit(self, counts: Sequence[int]) -> None:
+        """Move each deferred sequence of the last pass on by this many of its tokens, at least 1.
+
+        Until then, or if it is never called, their states are as they were before that pass.
         """
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -135,13 +135,13 @@ def plan_memory(
     storage: TensorStorage,
     config: WorkerConfig,
     hardware: Hardware,
-    adapter_bytes: int = 0,
+    companion_bytes: int = 0,
 ) -> MemoryPlan:
     """Raises `StartupError` for settings that this model or this machine can't meet."""
     choose_context_length(config.context_length, spec.context_length)  # for its refusal
     if hardware.gpus and config.device != "cpu":
         require_gpu_kernels(spec)
-    plan_for = memory_planner(spec, storage, config, hardware, adapter_bytes)
+    plan_for = memory_planner(spec, storage, config, hardware, companion_bytes)
     return require_fit(name, config, plan_for, possible_ranks(spec), storage.is_quantized)
 
 
@@ -150,7 +150,7 @@ def memory_planner(
     storage: TensorStorage,
     config: WorkerConfig,
     hardware: Hardware,
-    adapter_bytes: int = 0,
+    companion_bytes: int = 0,
 ) -> PlanFor:
     stored = storage.float_type(spec.embedding)  # which quantized checkpoints too keep in floats
     cpu: Kernels = "cpu" if hardware.has_cpu_kernels else "reference"
@@ -166,7 +166,7 @@ def memory_planner(
         shards = [shard(spec, rank, ranks) for rank in range(ranks)]
         caches = lay_out_caches(shards[0], precision.kv_bytes, precision.kv_element_bytes)
         free = hardware.gpu_memory if gpus else hardware.memory // ranks
-        weights = adapter_bytes + max(weight_bytes(each, storage, precision) for each in shards)
+        weights = companion_bytes + max(weight_bytes(each, storage, precision) for each in shards)
         plan = MemoryPlan(weights, caches.slot.size, free, ranks, gpus, caches)
         if not gpus or hardware.is_unified or not hardware.has_cpu_kernels:
             return plan

@@ -42,7 +42,10 @@ def random_tokens(count, seed):
 
 
 def assert_network_is_exact(network, oracle):
-    """At every position: alone, and then in ragged chunks beside other sequences."""
+    """At every position: alone, and then in ragged chunks beside other sequences.
+
+    Some of those chunks end in draft tokens, which are rejected.
+    """
     texts = [random_tokens(count, seed) for seed, count in enumerate((110, 45, 12))]
     expected = [expected_logits(oracle, text) for text in texts]
     width = -(-110 // network.block_size)
@@ -55,18 +58,24 @@ def assert_network_is_exact(network, oracle):
         """Each step gives some of the sequences a number of new tokens."""
         done, logits = [0, 0, 0], [[], [], []]
         for counts in steps:
+            drafts = {
+                n: random_tokens(9 if (n + count) % 2 else 0, n) for n, count in counts.items()
+            }
             chunks = [
-                (texts[n][done[n] : done[n] + count], done[n], range(3 * width)[::-1][n::3])
+                (texts[n][done[n] :][:count] + drafts[n], done[n], range(3 * width)[::-1][n::3])
                 for n, count in counts.items()
             ]
+            deferred = [(i, n) for i, n in enumerate(counts) if drafts[n] and network.state_bytes]
             slots = torch.tensor([2 - n for n in counts], dtype=torch.int32)
+            batch = make_batch(chunks, groups=groups)
+            batch = replace(batch, states=slots, deferred=tuple(i for i, _ in deferred))
             with torch.inference_mode():
-                rows = network.logits(
-                    network.forward(replace(make_batch(chunks, groups=groups), states=slots))
-                )
-            for n, part in zip(counts, rows.split(list(counts.values())), strict=True):
-                logits[n].append(part)
-                done[n] += len(part)
+                rows = network.logits(network.forward(batch))
+                if deferred:
+                    network.commit([counts[n] for _, n in deferred])
+            for n, part in zip(counts, rows.split([len(c[0]) for c in chunks]), strict=True):
+                logits[n].append(part[: counts[n]])
+                done[n] += counts[n]
         return [torch.cat(parts) for parts in logits if parts]
 
     assert_close(run({0: 110})[0], expected[0])

@@ -328,6 +328,28 @@ class Backend(Protocol[L, S]):
 
 
 @runtime_checkable
+class ProjectsByHead(Protocol):
+    """A backend with a batched matmul of its own. Unlike torch's, its bits don't vary by batch."""
+
+    def linear_by_head(self, matrices: Tensor) -> Callable[[Tensor], Tensor]:
+        """[tokens, heads, inputs] by float32 [heads, outputs, inputs]: [tokens, heads, outputs]."""
+
+
+class FusedDeltaNet(Protocol):
+    """A delta net as one call. The states' layout is then the backend's own."""
+
+    def __call__(self, hidden: Tensor, metadata: StateMetadata, out: Tensor) -> tuple[Tensor, ...]:
+        """out += delta_net(norm(hidden))
+
+        The states of `metadata.batch.deferred` are not updated. If there are such sequences, the
+        result is their tokens' two projections, for `update`.
+        """
+
+    def update(self, qkvz: Tensor, rates: Tensor, metadata: StateMetadata) -> None:
+        """Move states on over tokens that an earlier call has projected."""
+
+
+@runtime_checkable
 class FusingBackend(Protocol):
     """The extra interface of a backend that runs more kinds of block in one call.
 
@@ -338,8 +360,7 @@ class FusingBackend(Protocol):
 
     def delta_net_block(
         self, norm: Norm | None, qkvz: Linear, params: DeltaNetParams, output: Linear
-    ) -> Callable[[Tensor, StateMetadata, Tensor], None] | None:
-        """out += delta_net(norm(hidden)). The states' layout is then the backend's own."""
+    ) -> FusedDeltaNet | None: ...
 
     def moe_block(
         self, norm: Norm | None, router: RouterParams, experts: FusedMoe, shared: MlpLayers | None

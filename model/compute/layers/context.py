@@ -9,6 +9,7 @@ from torch import Tensor
 from tercet.model.compute.backends.interface import AttentionMetadata, Backend
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.kv_cache.allocator import CacheAllocator
+from tercet.model.compute.layers.deferred import DeferredUpdates
 from tercet.model.compute.layers.rotary import Rotary
 from tercet.model.compute.network import ForwardBatch
 from tercet.model.compute.weights.loader import WeightLoader
@@ -52,6 +53,7 @@ class ForwardContext:
         self.device = backend.device
         self.tokens = batch.tokens.to(backend.device)  # one for each row of the hidden state
         self.once = Memo()
+        self.deferred = DeferredUpdates(batch)
         # What one layer leaves for later ones.
         self.per_layer_embeddings: Tensor | None = None  # [tokens, layers, width]
         self.indexed_rows: Tensor | None = None  # the last indexer's choice

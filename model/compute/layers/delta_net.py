@@ -37,6 +37,7 @@ class Bucket:
     counts: Tensor  # [sequences]: their new tokens
     rows: Tensor  # [sequences, most new tokens]: places in the batch; padding is one past its end
     is_new: Tensor | None  # bool [sequences]: which start at position 0, unless none does
+    is_deferred: bool  # Their states are read, but not updated.
 
     def gather(self, states: Tensor) -> Tensor:
         """A copy of these sequences' rows of `states`, with zeros for a sequence that is new."""
@@ -53,23 +54,26 @@ def form_buckets(batch: ForwardBatch, device: torch.device) -> list[Bucket]:
     counts, padding = starts.diff(), len(batch.tokens)
     is_new = batch.positions.to(device)[starts[:-1]] == 0
 
-    def bucket(members: slice | list[int], length: int) -> Bucket:
+    def bucket(members: slice | list[int], length: int, is_deferred: bool = False) -> Bucket:
         offsets = torch.arange(length, device=device)
         rows = (starts[:-1][members, None] + offsets).where(
             offsets < counts[members, None], padding
         )
         none_is_new = device.type == "cpu" and not is_new[members].any()
-        return Bucket(
-            slots[members], counts[members], rows, None if none_is_new else is_new[members]
-        )
+        new = None if none_is_new else is_new[members]
+        return Bucket(slots[members], counts[members], rows, new, is_deferred)
 
-    if len(slots) == padding:
+    if len(slots) == padding and not batch.deferred:
         return [bucket(part, 1) for part in _parts(len(slots))]
     lengths, alike = counts.tolist(), defaultdict(list)
     for sequence, length in enumerate(lengths):
-        alike[(length - 1).bit_length()].append(sequence)  # so that padding is under a half
-    groups = [members[part] for members in alike.values() for part in _parts(len(members))]
-    return [bucket(members, max(lengths[n] for n in members)) for members in groups]
+        size_class = (length - 1).bit_length()  # so that padding is under a half
+        alike[size_class, sequence in batch.deferred].append(sequence)
+    return [
+        bucket(members[part], max(lengths[n] for n in members[part]), is_deferred)
+        for (_, is_deferred), members in alike.items()
+        for part in _parts(len(members))
+    ]
 
 
 def _parts(count: int) -> list[slice]:
@@ -94,17 +98,22 @@ class DeltaNet:
         self._conv_states, self._recurrent_states = build.caches.tables(layer)[:2]
 
     def fuse(self, norm: Norm | None, backend: FusingBackend) -> FusedBlock | None:
-        add_delta_net = backend.delta_net_block(norm, self._qkvz, self._params, self._output)
+        fused = backend.delta_net_block(norm, self._qkvz, self._params, self._output)
         conv, recurrent = self._conv_states, self._recurrent_states
-        if add_delta_net is None:
+        if fused is None:
             return None
 
+        def states(context: ForwardContext) -> StateMetadata:
+            return StateMetadata(context.batch, conv.by_record, recurrent.by_record)
+
+        def update(qkvz: Tensor, rates: Tensor, context: ForwardContext) -> None:
+            fused.update(qkvz, rates, states(context))
+
         def block(hidden: Tensor, context: ForwardContext, out: Tensor) -> None:
-            states = StateMetadata(context.batch, conv.by_record, recurrent.by_record)
-            if self._rank is None:
-                add_delta_net(hidden, states, out)
-            else:
-                add_delta_net(hidden, states, part := torch.zeros_like(out))
+            part = out if self._rank is None else torch.zeros_like(out)
+            if kept := fused(hidden, states(context), part):
+                context.deferred.add(update, kept)
+            if self._rank is not None:
                 out += self._rank.sum(part)
 
         return block
@@ -113,14 +122,22 @@ class DeltaNet:
         spec, params = self._spec, self._params
         qkv, gate, beta, dt = self._project(x)
         log_decay = params.decay_rates * functional.softplus(dt + params.dt_bias)
+        inputs = qkv, beta.sigmoid(), log_decay
+        mixed = self._mix(*inputs, context)
+        if rows := context.deferred.rows:
+            context.deferred.add(self._mix, [each[rows] for each in inputs])
+        gate = gate.sigmoid() if spec.gate_is_sigmoid else functional.silu(gate)
+        out = self._output(self._norm(mixed).flatten(1).mul_(gate))
+        return self._rank.sum(out) if self._rank else out
+
+    def _mix(self, qkv: Tensor, beta: Tensor, log_decay: Tensor, context: ForwardContext) -> Tensor:
+        """The convolution and the delta rule, which give [tokens, value heads, value_dim]."""
         # The row that pads has a beta of 0 and no decay, so it leaves a state as it is.
-        inputs = [functional.pad(each, (0, 0, 0, 1)) for each in (qkv, beta.sigmoid(), log_decay)]
-        out = qkv.new_empty(len(x) + 1, spec.value_heads, spec.value_dim)
+        inputs = [functional.pad(each, (0, 0, 0, 1)) for each in (qkv, beta, log_decay)]
+        out = qkv.new_empty(len(qkv) + 1, self._spec.value_heads, self._spec.value_dim)
         for bucket in context.once(Bucket, lambda: form_buckets(context.batch, context.device)):
             out[bucket.rows] = self._advance(bucket, *(each[bucket.rows] for each in inputs))
-        gate = gate.sigmoid() if spec.gate_is_sigmoid else functional.silu(gate)
-        out = self._output(self._norm(out[:-1]).flatten(1).mul_(gate))
-        return self._rank.sum(out) if self._rank else out
+        return out[:-1]
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Queries, keys and values side by side; the gate; beta; dt. Each is [tokens, width]."""
@@ -152,14 +169,16 @@ class DeltaNet:
         states = bucket.gather(stored)
         rule = _recurrent_delta_rule if tokens == 1 else _chunked_delta_rule
         out = rule(states, query, key, value, beta.mT[..., None], log_decay.mT[..., None])
-        stored.index_copy_(0, bucket.slots, states)
+        if not bucket.is_deferred:
+            stored.index_copy_(0, bucket.slots, states)
         return out.mul_(spec.key_dim**-0.5).transpose(1, 2)
 
     def _convolve(self, bucket: Bucket, qkv: Tensor) -> Tensor:
         tokens, kept, stored = qkv.shape[1], len(self._taps) - 1, self._conv_states.by_record
         window = torch.cat([bucket.gather(stored), qkv], dim=1)
-        last = bucket.counts[:, None] + torch.arange(kept, device=qkv.device)
-        stored[bucket.slots] = window.take_along_dim(last[..., None], dim=1)
+        if not bucket.is_deferred:
+            last = bucket.counts[:, None] + torch.arange(kept, device=qkv.device)
+            stored[bucket.slots] = window.take_along_dim(last[..., None], dim=1)
         out = qkv * self._taps[kept]
         for age in range(kept):
             out.addcmul_(window[:, age : age + tokens], self._taps[age])

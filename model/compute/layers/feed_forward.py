@@ -1,8 +1,10 @@
 """The feed-forward parts of a layer: a gated MLP, and a mixture of experts with its router."""
 
+from collections.abc import Callable
+from functools import cached_property
+
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tercet.model.compute.backends.interface import (
     FusingBackend,
@@ -10,7 +12,7 @@ from tercet.model.compute.backends.interface import (
     Norm,
     RouterParams,
 )
-from tercet.model.compute.backends.reference.backend import activate, rms_norm
+from tercet.model.compute.backends.reference.backend import activate, rms_norm, sigmoid
 from tercet.model.compute.layers.context import (
     BuildContext,
     ForwardContext,
@@ -55,7 +57,7 @@ class Mlp:
 class Moe:
     def __init__(self, spec: MoeSpec, layer: int, build: BuildContext) -> None:
         load, experts = build.load, list(spec.experts)
-        self._route = Router(spec, load)
+        self._load, self._route = load, Router(spec, load)
         self._experts = load.experts(experts)
         is_split = len(experts) < spec.router.num_experts
         self._local, self._rank = spec.experts.local if is_split else None, build.rank
@@ -85,14 +87,20 @@ class Moe:
         if self._shared is None:
             return out
         shared = self._shared(x, context)
-        if (gate := self._route.params.shared_expert_gate) is not None:
-            shared *= (x @ gate.T).sigmoid_()
+        if self._shared_gate:
+            shared *= sigmoid(self._shared_gate(x))
         return shared.add_(out)
+
+    @cached_property
+    def _shared_gate(self) -> Callable[[Tensor], Tensor] | None:
+        gate = self._route.params.shared_expert_gate
+        return None if gate is None else self._load.exact_linear(gate)
 
 
 class Router:
     def __init__(self, moe: MoeSpec, load: WeightLoader) -> None:
         spec = self._spec = moe.router
+        self._load = load
         optional = spec.bias, spec.selection_bias, moe.shared_expert_gate, spec.expert_scales
         bias, selection_bias, gate, scales = (load.parameter(p) if p else None for p in optional)
         norm = load.norm(spec.norm) if spec.norm else None
@@ -101,17 +109,22 @@ class Router:
         table = spec.experts_by_token
         self._experts_by_token = _load_table(table, spec.num_experts, load) if table else None
 
+    @cached_property
+    def _project(self) -> Callable[[Tensor], Tensor]:
+        """It is built at its first use, since a backend that fuses the block has its own."""
+        return self._load.exact_linear(self.params.weight, self.params.bias)
+
     def __call__(self, x: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts as int32 [tokens, top_k], and their weights."""
         x = rms_norm(x, self.params.norm)
-        spec, logits = self._spec, functional.linear(x, self.params.weight, self.params.bias)
+        spec, logits = self._spec, self._project(x)
         match spec.scoring:
             case "softmax":
                 scores = logits.softmax(1)
             case "sigmoid":
-                scores = logits.sigmoid_()
+                scores = sigmoid(logits)
             case "sqrtsoftplus":
-                scores = functional.softplus(logits).sqrt_()
+                scores = _softplus(logits).sqrt_()
         chosen = self._choose(scores, tokens)
         weights = scores.gather(1, chosen)
         if spec.renormalize:
@@ -135,6 +148,11 @@ class Router:
             penalties = torch.zeros_like(merits).scatter_(1, dropped, -torch.inf)
             scores = (groups + penalties[:, :, None]).flatten(1)
         return scores.topk(spec.top_k).indices
+
+
+def _softplus(x: Tensor) -> Tensor:
+    """As with `sigmoid`, the bits of torch's own vary by batch."""
+    return x.abs().neg_().exp_().log1p_().add_(x.relu())
 
 
 def _load_table(spec: IndicesSpec, num_experts: int, load: WeightLoader) -> Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from tercet.model.compute.backends.reference.backend import sigmoid
 from tercet.model.compute.backends.reference.sinkhorn import Sinkhorn
 from tercet.model.compute.layers.context import BuildContext
 from tercet.model.compute.weights.loader import WeightLoader
@@ -21,15 +22,15 @@ class _Gates:
     def __init__(self, spec: HyperConnectionSpec, load: WeightLoader, parts: list[int]) -> None:
         scales = load.parameter(spec.scales)
         scales = torch.cat([scale.expand(part) for scale, part in zip(scales, parts, strict=True)])
-        self._weight = load.parameter(spec.weight) * scales[:, None]
+        self._project = load.exact_linear(load.parameter(spec.weight) * scales[:, None])
         self._bias = load.parameter(spec.bias)
-        self._epsilon = scales.new_tensor(spec.norm_epsilon)
+        self._epsilon = spec.norm_epsilon
 
     def __call__(self, streams: Tensor) -> Tensor:
         flat = streams.flatten(1)
         length = torch.linalg.vector_norm(flat, dim=1, keepdim=True)
-        mean_square = torch.addcmul(self._epsilon, length, length, value=1 / flat.shape[1])
-        return torch.addcdiv(self._bias, flat @ self._weight.T, mean_square.sqrt_())
+        mean_square = length.square_().div_(flat.shape[1]).add_(self._epsilon)
+        return self._project(flat).div_(mean_square.sqrt_()).add_(self._bias)
 
 
 class HyperConnection:
@@ -42,10 +43,10 @@ class HyperConnection:
 
     def __call__(self, streams: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
         count, gates = self._count, self._gates(streams)
-        read, write = gates[:, : 2 * count].sigmoid().chunk(2, dim=1)
+        read, write = sigmoid(gates[:, : 2 * count]).chunk(2, dim=1)
         mix = self._balance(gates[:, 2 * count :].view(-1, count, count))
         result = sublayer(_collapse(streams, read + self._epsilon))
-        return torch.bmm(mix.mT, streams).addcmul_(write[:, :, None], result[:, None], value=2)
+        return _combine(streams, mix).addcmul_(write[:, :, None], result[:, None], value=2)
 
 
 class HyperHead:
@@ -56,8 +57,19 @@ class HyperHead:
         self._epsilon = spec.epsilon
 
     def __call__(self, streams: Tensor) -> Tensor:
-        return _collapse(streams, self._gates(streams).sigmoid_().add_(self._epsilon))
+        return _collapse(streams, sigmoid(self._gates(streams)).add_(self._epsilon))
 
 
 def _collapse(streams: Tensor, shares: Tensor) -> Tensor:
-    return torch.bmm(shares[:, None], streams)[:, 0]
+    return _combine(streams, shares[:, :, None])[:, 0]
+
+
+def _combine(streams: Tensor, shares: Tensor) -> Tensor:
+    """`shares` is [tokens, streams, results], and the result is [tokens, results, hidden]."""
+    if streams.is_cuda:
+        return torch.bmm(shares.mT, streams)
+    # On a CPU, the bits of torch's matmul vary by batch.
+    out = shares[:, 0, :, None] * streams[:, :1]
+    for n in range(1, streams.shape[1]):
+        out.addcmul_(shares[:, n, :, None], streams[:, n, None])
+    return out

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercet.model.compute.backends.reference.sparse import SparseKernels
+from tercet.model.compute.backends.reference.sparse import SparseKernels, best_columns
 from tercet.model.compute.kv_cache.allocator import Table
 from tercet.model.compute.layers.context import BuildContext, ForwardContext
 from tercet.model.compute.layers.norm import RmsNorm
@@ -124,14 +124,3 @@ def _search(
         own = queries[search.tokens], weights[search.tokens]
         scores = kernels.index_scores(*own, pages, own_pages, search.counts)
         yield search, best_columns(scores, top_k)
-
-
-def best_columns(scores: Tensor, count: int) -> Tensor:
-    """The best first, and of equal scores the earliest.
-
-    ReLU leaves many scores at exactly 0, and among those torch's own choice varies with the width
-    of the batch. So each score becomes an integer of the same order, with its column below it.
-    """
-    bits = scores.view(torch.int32)
-    ordered = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long()
-    return ((ordered << 32) - torch.arange(scores.shape[1])).topk(count).indices

@@ -4,10 +4,12 @@ Only the latent is cached. Its expansion is absorbed into the queries and into t
 heads share one key, whose first part is also the value.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from tercet.model.compute.backends.interface import AttentionParams
+from tercet.model.compute.backends.interface import AttentionParams, ProjectsByHead
 from tercet.model.compute.backends.reference.sparse import Selection
 from tercet.model.compute.layers.context import BuildContext, ForwardContext
 from tercet.model.compute.layers.indexers import TokenIndexer
@@ -72,8 +74,9 @@ class _Projections:
         self._latent_norm = RmsNorm(load.norm(spec.latent_norm))
         by_head = (spec.num_heads, -1, spec.latent_dim)
         kv_up = torch.cat([load.parameter(part).view(by_head) for part in spec.kv_up], dim=1)
-        self._key_up = kv_up[:, : spec.unrotated_dim]  # [heads, a key's unrotated part, latent]
-        self._value_up = kv_up[:, spec.unrotated_dim :].mT  # [heads, latent, a value]
+        key_up, value_up = kv_up.tensor_split([spec.unrotated_dim], dim=1)
+        self._query_to_latent = _linear_by_head(key_up.mT, build)
+        self._latent_to_value = _linear_by_head(value_up, build)
 
     def heads(self, x: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         """The queries and the one key, as [tokens, heads + 1, width]; and the low-rank query."""
@@ -84,7 +87,7 @@ class _Projections:
             x = norm(down(x))
         query = self._query(x).view(len(x), spec.num_heads, -1)
         query, query_rope = query.tensor_split([spec.unrotated_dim], dim=2)
-        latents = torch.cat([_by_head(query, self._key_up), self._latent_norm(latent)], dim=1)
+        latents = torch.cat([self._query_to_latent(query), self._latent_norm(latent)], dim=1)
         rope = torch.cat([query_rope, key_rope], dim=1)
         if spec.rope_is_interleaved:
             rope = deinterleave(rope)
@@ -93,10 +96,12 @@ class _Projections:
 
     def output(self, attended: Tensor) -> Tensor:
         """From [tokens, heads, latent]."""
-        out = self._output(_by_head(attended, self._value_up).flatten(1))
+        out = self._output(self._latent_to_value(attended).flatten(1))
         return self._rank.sum(out) if self._rank else out
 
 
-def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """[tokens, heads, m] times [heads, m, n] gives [tokens, heads, n]."""
-    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+def _linear_by_head(matrices: Tensor, build: BuildContext) -> Callable[[Tensor], Tensor]:
+    """[tokens, heads, inputs] by `matrices`, [heads, outputs, inputs]: [tokens, heads, outputs]."""
+    if isinstance(build.backend, ProjectsByHead):
+        return build.backend.linear_by_head(matrices)
+    return lambda x: torch.bmm(x.transpose(0, 1), matrices.mT).transpose(0, 1)

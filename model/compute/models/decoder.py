@@ -1,14 +1,16 @@
 """The decoder-only transformer that nearly every family is, built from its `ModelSpec`."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 
 from torch import Tensor
 
+from tercet.model.compute.backends.interface import Linear
 from tercet.model.compute.backends.reference.backend import softcap
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.kv_cache.allocator import CacheAllocator
 from tercet.model.compute.layers.blocks import residual_block
 from tercet.model.compute.layers.context import BuildContext, ForwardContext, ResidualBlock
+from tercet.model.compute.layers.deferred import DeferredUpdates
 from tercet.model.compute.layers.gated_residual import GatedResidual
 from tercet.model.compute.layers.hyper_connections import HyperHead
 from tercet.model.compute.layers.norm import RmsNorm
@@ -37,7 +39,8 @@ class Decoder:
         self.numerics = f"{backend.name} {backend.precision}"
 
         self._spec, self._backend, self._caches = spec, backend, caches
-        self._embedding, self._head = load.embedding(spec)
+        self._deferred: DeferredUpdates | None = None  # of the last pass
+        self._embedding, self._head = self._load_embedding(load)
         norm, per_layer = spec.embedding_norm, spec.per_layer_embedding
         self._embedding_norm = RmsNorm(load.norm(norm)) if norm else None
         self._per_layer_embedding = PerLayerEmbedding(per_layer, load) if per_layer else None
@@ -54,13 +57,24 @@ class Decoder:
 
     def forward(self, batch: ForwardBatch, abandoned: Callable[[], bool] = never) -> Tensor | None:
         context = ForwardContext(batch, self._backend, self._caches)
+        self._deferred = context.deferred if batch.deferred else None
         return self._run_layers(self._embed(context), context, abandoned)
+
+    def commit(self, counts: Sequence[int]) -> None:
+        deferred, self._deferred = self._deferred, None
+        assert deferred is not None
+        context = ForwardContext(deferred.accepted(counts), self._backend, self._caches)
+        for update in deferred.updates(counts, context.device):
+            update(context)
 
     def logits(self, hidden: Tensor) -> Tensor:
         scale = self._spec.logit_scale  # It is applied to the input, which is far narrower.
         return softcap(
             self._head(hidden if scale == 1 else hidden * scale), self._spec.logit_softcap
         )
+
+    def _load_embedding(self, load: WeightLoader) -> tuple[Linear, Linear]:
+        return load.embedding(self._spec)
 
     def _embed(self, context: ForwardContext) -> Tensor:
         hidden: Tensor = self._embedding.rows(context.tokens)

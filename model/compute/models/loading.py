@@ -12,17 +12,19 @@ from tercet.model.checkpoint.checkpoint import Checkpoint
 from tercet.model.checkpoint.gguf.tensors import GgufTensors
 from tercet.model.checkpoint.lora.adapter import Adapter
 from tercet.model.compute.backends.interface import Backend
-from tercet.model.compute.backends.platforms import choose_platform
+from tercet.model.compute.backends.platforms import Cpu, choose_platform
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.models.decoder import Decoder, MultimodalDecoder
 from tercet.model.compute.models.looped_decoder import LoopedDecoder
+from tercet.model.compute.models.mtp_head import MtpHead
 from tercet.model.compute.models.text_encoder import TextEncoder
 from tercet.model.compute.network import Network
 from tercet.model.compute.weights.gguf_view import GgufWeights
 from tercet.model.compute.weights.loader import WeightLoader, Weights
 from tercet.model.compute.weights.lora import check_saved_copies
 from tercet.model.compute.weights.view import StoredTensor
-from tercet.model.protocol import Device, Dtype, KvDtype, Note, Quantize
+from tercet.model.protocol import Device, Dtype, KvDtype, Note, Quantize, WorkerConfig
+from tercet.model.specs.drafts import MtpHeadSpec
 from tercet.model.specs.sharding import shard
 from tercet.model.specs.spec import ModelSpec
 
@@ -57,6 +59,25 @@ def load_network(
     if adapter:
         report(Note(f"The LoRA adapter {adapter.path} adapts {len(adapter.pairs)} matrices."))
     return network
+
+
+def load_mtp_head(
+    checkpoint: Checkpoint,
+    spec: MtpHeadSpec,
+    model: Network,
+    config: WorkerConfig,
+    threads: int,
+    cache: Path | None = None,
+) -> MtpHead:
+    """It runs on the CPU, and shares the embedding and the output head of `model`."""
+    assert isinstance(model, Decoder)
+    tensors = checkpoint.tensors
+    stored, is_quantized = tensors.float_type(checkpoint.spec.embedding), tensors.is_quantized
+    platform = Cpu(stored, config.quantize, config.dtype, is_quantized, config.kv_dtype)
+    backend = platform.open(checkpoint, threads, cache)
+    head = MtpHead(spec, WeightLoader(weights_of(checkpoint), backend), model)
+    platform.loaded()
+    return head
 
 
 def weights_of(checkpoint: Checkpoint) -> Weights:

@@ -1,7 +1,7 @@
 """BERT's network. Every token sees its whole prompt, so a prompt is never chunked and has no KV."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -65,6 +65,9 @@ class TextEncoder:
             hidden = layer.attention_norm(hidden.add_(layer.output(attended)))
             hidden = layer.mlp_norm(hidden.add_(layer.down(self._operators.gelu(layer.up(hidden)))))
         return hidden.index_select(0, batch.wanted.to(self._device))
+
+    def commit(self, counts: Sequence[int]) -> None:
+        raise TypeError("an encoder has no state")
 
     def logits(self, hidden: Tensor) -> Tensor:
         """A cross-encoder's one label: [rows, 1]."""

@@ -1,11 +1,13 @@
 """From the weights that a spec names to torch tensors and a backend's linear layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tercet.model.checkpoint.lora.adapter import Adapter
 from tercet.model.checkpoint.lora.peft import MERGE_REMEDY
@@ -65,9 +67,14 @@ class WeightLoader:
         weight = self.parameter(spec.weight).add_(spec.offset).mul_(spec.multiplier)
         return Norm(weight, spec.epsilon)
 
-    def exact_linear(self, spec: ParameterSpec) -> Linear:
-        """A layer that is never quantized. Unlike torch's, its bits don't vary with the batch."""
-        linear: Linear = self.backend.linear([ExactMatrix(self.parameter(spec))])
+    def exact_linear(
+        self, weight: ParameterSpec | Tensor, bias: Tensor | None = None
+    ) -> Callable[[Tensor], Tensor]:
+        """A float32 layer. On a CPU, unlike torch's, its bits don't vary with the batch."""
+        values = weight if isinstance(weight, Tensor) else self.parameter(weight)
+        if self.backend.device.type != "cpu":
+            return partial(functional.linear, weight=values, bias=bias)
+        linear: Linear = self.backend.linear([ExactMatrix(values)], bias)
         return linear
 
     def integers(self, spec: Integers) -> Tensor:

@@ -36,6 +36,9 @@ class Executor(Protocol):
     def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> Iterable[Tensor | SampledRow]:
         """For each row, its logits in the host's memory, or the token that was sampled there."""
 
+    def commit(self, counts: Sequence[int]) -> None:
+        """As `Network.commit`."""
+
 
 class HostExecutor:
     max_step_tokens = CPU_STEP_TOKENS
@@ -57,3 +60,6 @@ class HostExecutor:
     def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> Iterator[Tensor]:
         for first in range(0, hidden.shape[0], _LOGIT_ROWS):
             yield from self._network.logits(hidden[first : first + _LOGIT_ROWS]).unbind()
+
+    def commit(self, counts: Sequence[int]) -> None:
+        self._network.commit(counts)

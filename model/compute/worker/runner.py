@@ -134,6 +134,7 @@ def pack_batch(chunks: list[ActiveChunk], with_states: bool) -> ForwardBatch:
         block_tables=torch.from_numpy(block_tables),
         wanted=_tensor(wanted),
         states=_tensor(array("i", [c.sequence.state for c in chunks])) if with_states else None,
+        deferred=tuple(n for n, c in enumerate(chunks) if c.draft_tokens) if with_states else (),
         embedded=tuple(embedded),
         token_types=_token_types(len(tokens), second_texts) if second_texts else None,
         rope_positions=_mrope_positions(chunks),
@@ -389,6 +390,8 @@ class ModelRunner:
         logits_rows = self._executor.decide(hidden, [(chunks[id].sequence, at) for id, at in rows])
         for (id, position), logits in zip(rows, logits_rows, strict=True):
             self._consume_logits(id, chunks[id], position, logits, timeout=0.0)
+        if batch.deferred:
+            self._executor.commit([c.computed - c.start for c in chunks.values() if c.draft_tokens])
         for chunk in keeping:
             if (count := chunk.computed - (first := chunk.for_proposers.start)) > 0:
                 chunk.sequence.drafting.hidden.append(first, by_chunk[chunk][:count], num_kept)

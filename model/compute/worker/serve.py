@@ -8,6 +8,7 @@ from typing import BinaryIO
 import msgspec
 
 from tercet.model.checkpoint.checkpoint import Checkpoint
+from tercet.model.checkpoint.companions import plan_checkpoint
 from tercet.model.checkpoint.lora.adapter import open_adapter
 from tercet.model.compute.backends.numa import interleave_pages
 from tercet.model.compute.backends.platforms import detect_hardware
@@ -27,7 +28,6 @@ from tercet.model.errors import StartupError
 from tercet.model.machine import numa_nodes
 from tercet.model.protocol import Note, Refused, SchedulerOutput, WorkerConfig, WorkerInfo
 from tercet.model.specs.kv_pool import size_kv_pool
-from tercet.model.specs.memory import MemoryPlan, plan_memory
 from tercet.model.specs.spec import ModelSpec
 from tercet.model.specs.step_size import efficient_step_tokens
 
@@ -56,7 +56,9 @@ def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
     most_kv_memory = None
     if config.is_replacement:
         most_kv_memory, config = config.kv_memory, msgspec.structs.replace(config, kv_memory=None)
-    plan, spec = require_fit(checkpoint, config), checkpoint.spec
+    hardware = detect_hardware(config.device)  # A missing GPU is named first.
+    planned, spec = plan_checkpoint(checkpoint, config, hardware), checkpoint.spec
+    plan = planned.memory
     spare, numa_notes = plan.spare, [] if plan.gpus else _interleave_memory()
     if spec.text_encoder:  # It has no KV to keep.
         config = msgspec.structs.replace(config, kv_disk=0)
@@ -83,14 +85,16 @@ def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
     fingerprint = hashlib.sha256(checkpoint.identity() + numerics)
     kv_format = hashlib.sha256(checkpoint.identity(any_copy=True) + numerics)
     disk = open_disk_tier(config, kv.block_bytes, fingerprint.hexdigest())
-    # Recurrent state can't be rolled back past a rejected draft token, and accepted drafts would
-    # shift the positions of a step that has been scheduled already.
-    speculates = config.speculate and not pool.num_states and executor.max_steps_in_flight == 1
+    # Accepted drafts would shift the positions of a step that has been scheduled already.
+    speculates = config.speculate and spec.generates and executor.max_steps_in_flight == 1
+    proposers, speculation_notes = (
+        start_proposers(checkpoint, network, planned, config) if speculates else ([], [])
+    )
     runner = ModelRunner(
         network,
         pool.num_blocks,
         matchers.start,
-        Speculator(start_proposers() if speculates else (), config.stop_tokens),
+        Speculator(proposers, config.stop_tokens),
         disk,
         pool.num_states,
         executor,
@@ -110,7 +114,7 @@ def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
         disk=disk.contents() if disk else None,
         notes=(
             *(*shard.notes, *numa_notes, *pool_notes, *executor.notes),
-            *(*disk_notes(disk), *_task_notes(spec)),
+            *(*speculation_notes, *disk_notes(disk), *_task_notes(spec)),
         ),
         num_states=pool.num_states,
         kv_groups=network.kv_groups,
@@ -142,13 +146,6 @@ def _task_notes(spec: ModelSpec) -> list[Note]:
     if spec.pooler.is_guess:
         return [Note(f"{text}. That is a guess, since there is no modules.json.", is_warning=True)]
     return [Note(text)]
-
-
-def require_fit(checkpoint: Checkpoint, config: WorkerConfig) -> MemoryPlan:
-    hardware = detect_hardware(config.device)  # A missing GPU is named first.
-    spec = checkpoint.spec
-    adapter_bytes = adapter.weight_bytes() if (adapter := open_adapter(config, spec)) else 0
-    return plan_memory(checkpoint.name, spec, checkpoint.tensors, config, hardware, adapter_bytes)
 
 
 def _load(config: WorkerConfig) -> tuple[ModelShard, KvMemory]:

@@ -202,6 +202,12 @@ def mlp_names(module: str, suffix: str = "") -> dict[str, str]:
     return {f"{module}.{part}_proj": f"ffn_{part}{suffix}" for part in ("gate", "up", "down")}
 
 
+# A multi-token prediction head is one more layer, with these norms and `eh_proj` beside its own.
+MTP_NORMS = {
+    "enorm": "nextn.enorm",
+    "hnorm": "nextn.hnorm",
+    "shared_head.norm": "nextn.shared_head_norm",
+}
 _LAYER = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
@@ -213,6 +219,8 @@ _LAYER = {
     "post_attention_layernorm": "ffn_norm",
     "mlp.gate": "ffn_gate_inp",
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "eh_proj": "nextn.eh_proj",
+    **MTP_NORMS,
     **mlp_names("mlp"),
     **mlp_names("mlp.experts", "_exps"),
     **mlp_names("mlp.shared_experts", "_shexp"),
@@ -279,7 +287,7 @@ def _usual_config(file: GgufMetadata) -> dict[str, Any]:
     rotated = file.count("rope.dimension_count", dim)
     scoring = file.get("expert_gating_func", int, 0)
     stated = {
-        # The last blocks may be for multi-token prediction, which we don't run.
+        # The last blocks may be for multi-token prediction (see `mtp_heads`).
         "num_hidden_layers": file.count("block_count")
         - file.get("nextn_predict_layers", NonNegative, 0),
         "vocab_size": next(iter(file.shapes.get("token_embd.weight", ())), 1),

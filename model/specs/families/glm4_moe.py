@@ -1,6 +1,7 @@
 """GLM-4.5 and GLM-4.6: attention that rotates half of each head, and DeepSeek-V3's mixture."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 from tercet.model.specs.config_fields import Count, Positive, read_fields
@@ -35,12 +36,14 @@ class Glm4MoeConfig(GroupedMoeConfig, frozen=True, kw_only=True):
 
 def read_glm4_moe(stated: Mapping[str, Any], root: Scope) -> ModelSpec:
     config = read_fields(stated, Glm4MoeConfig)
+    return config.model(root, partial(layer_parts, config))
 
-    def layer(index: int, scope: Scope) -> tuple[MixerSpec, FeedForwardSpec]:
-        attention = config.attention(scope, output_bias=False, qk_norm=config.use_qk_norm)
-        return attention, config.feed_forward(index, scope)
 
-    return config.model(root, layer)
+def layer_parts(
+    config: Glm4MoeConfig, index: int, scope: Scope
+) -> tuple[MixerSpec, FeedForwardSpec]:
+    attention = config.attention(scope, output_bias=False, qk_norm=config.use_qk_norm)
+    return attention, config.feed_forward(index, scope)
 
 
 def gguf_layout(file: GgufMetadata) -> GgufLayout:

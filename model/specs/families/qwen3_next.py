@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from tercet.model.specs.config_fields import Count, Positive, read_fields, unusable
 from tercet.model.specs.families.decoder import text_model
 from tercet.model.specs.families.gguf_layout import (
+    MTP_NORMS,
     Converted,
     GgufLayout,
     GgufMetadata,
@@ -18,6 +19,7 @@ from tercet.model.specs.families.gguf_layout import (
     Swap,
     decoder_layout,
     mlp_names,
+    plus_one,
 )
 from tercet.model.specs.families.moe import NonNegative
 from tercet.model.specs.families.qwen3 import Qwen3MoeConfig
@@ -90,13 +92,18 @@ class Qwen35Config(Qwen35MoeConfig, frozen=True, kw_only=True):
 
 
 def read_qwen3_next(stated: Mapping[str, Any], root: Scope) -> ModelSpec:
-    return _model(read_fields(stated, Qwen3NextConfig), root)
+    return _model(read_config(stated), root)
 
 
 def read_qwen3_5(stated: Mapping[str, Any], root: Scope) -> ModelSpec:
     text, scope = text_model(stated, root)
-    kind = Qwen35MoeConfig if "moe" in text["model_type"] else Qwen35Config
-    return _model(read_fields(text, kind), scope)
+    return _model(read_config(text), scope)
+
+
+def read_config(text: Mapping[str, Any]) -> Qwen3NextConfig:
+    if text["model_type"] == "qwen3_next":
+        return read_fields(text, Qwen3NextConfig)
+    return read_fields(text, Qwen35MoeConfig if "moe" in text["model_type"] else Qwen35Config)
 
 
 def _model(config: Qwen3NextConfig, root: Scope) -> ModelSpec:
@@ -201,7 +208,7 @@ def _gguf_layout(
         "linear_attn.out_proj": Converted("ssm_out", columns=by_head(value_dim)),
         "mlp.shared_expert_gate": Converted("ffn_gate_inp_shexp"),
     }
-    names = {**shared, **mlp_names("mlp.shared_expert", "_shexp"), **names}
+    names = {**shared, **mlp_names("mlp.shared_expert", "_shexp"), **plus_one(MTP_NORMS), **names}
     layout = decoder_layout(file, model_type, config, names)
     qkv = layout.fused["attn_qkv"]
     fused = {

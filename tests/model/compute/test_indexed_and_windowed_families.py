@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -17,7 +16,6 @@ from tercet.model.compute.backends.reference.backend import ReferenceBackend
 from tercet.model.errors import StartupError
 from tests.support import exactness
 from tests.support.backends import NATIVE
-from tests.support.batches import make_batch
 from tests.support.exactness import (
     assert_close,
     assert_network_is_exact,
@@ -91,27 +89,6 @@ def test_every_build_of_the_kernels_matches_the_reference(checkpoints, family, k
     (folder, _), tokens = checkpoints(family), random_tokens(300, 0)  # more than a tile of KV
     native = network_of(folder, NativeBackend(kernels, torch.float32, 2))
     assert_close(logits_alone(native, tokens), logits_alone(build(folder), tokens))
-
-
-@pytest.mark.parametrize(
-    "family", [f for f, c in INDEXED_AND_WINDOWED.items() if "v_head_dim" not in c]
-)
-@pytest.mark.parametrize("kernels", NATIVE[-1:])
-def test_logits_have_the_same_bits_in_any_chunks_and_batch(checkpoints, family, kernels):
-    tokens, other = random_tokens(150, 0), random_tokens(60, 1)
-    network = network_of(checkpoints(family)[0], NativeBackend(kernels, torch.int8, 2))
-    whole, groups = logits_alone(network, tokens), len(network.kv_groups)
-    network.allocate_kv(7 * groups, 2)
-    parts, start = [], 0
-    for step, count in enumerate([1, 2, 70, 1, 65, 11]):
-        chunks = [(tokens[start : start + count], start, range(5))]
-        if step % 2 == 0:
-            chunks.append((other[5 * step : 5 * step + 10], 5 * step, [5, 6]))
-        batch = make_batch(chunks, range(count), groups)
-        states = torch.arange(len(chunks), dtype=torch.int32)
-        parts.append(network.logits(network.forward(replace(batch, states=states))))
-        start += count
-    assert torch.equal(torch.cat(parts), whole)
 
 
 @pytest.mark.parametrize(

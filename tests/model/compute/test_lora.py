@@ -26,6 +26,7 @@ from tests.support.exactness import (
     expected_logits,
     random_tokens,
 )
+from tests.support.planning import plan_here
 from tests.support.quantized import QUANTIZERS, quantize_checkpoint
 from tests.support.thread_ranks import logits_on
 from tests.support.tiny_models import write_tiny_model
@@ -288,7 +289,7 @@ def test_the_memory_plan_counts_the_adapter(llama, monkeypatch):
         config = WorkerConfig(str(llama[0]), (), "int8", device="cpu", lora=str(adapter))
         sizes.clear()
         load(llama[0], adapter, "int8")
-        return worker.require_fit(Checkpoint(llama[0]), config).weights, sum(sizes)
+        return plan_here(llama[0], config).weights, sum(sizes)
 
     sizes, packed = [], Arena.packed
     monkeypatch.setattr(Arena, "packed", lambda *given: sizes.append(given[2]) or packed(*given))

@@ -8,10 +8,10 @@ import torch
 
 from tercet.model.checkpoint.checkpoint import Checkpoint
 from tercet.model.compute.models.loading import load_network
-from tercet.model.compute.worker.serve import require_fit
 from tercet.model.protocol import WorkerConfig
 from tests.support.backends import NATIVE
 from tests.support.batches import make_batch
+from tests.support.planning import plan_here
 
 pytestmark = pytest.mark.e2e
 QUESTION = "Why does a kettle sing before it boils? Explain it to a child."
@@ -75,8 +75,8 @@ print(psutil.Process().memory_info().rss - before, "transformers" in sys.modules
 def test_it_takes_the_memory_that_was_predicted(smollm2_135m, pytestconfig, quantize, _kernels):
     command = [sys.executable, "-c", LOAD_AND_MEASURE, smollm2_135m, quantize]
     grown, transformers = subprocess.check_output(command, cwd=pytestconfig.rootpath).split()
-    predicted = require_fit(
-        Checkpoint(smollm2_135m), WorkerConfig(str(smollm2_135m), (), quantize, device="cpu")
+    predicted = plan_here(
+        smollm2_135m, WorkerConfig(str(smollm2_135m), (), quantize, device="cpu")
     ).weights
     assert predicted < int(grown) < predicted + (48 << 20)
     assert transformers == b"False"

@@ -25,6 +25,7 @@ from tercet.model.compute.backends.cpu.context import (
 from tercet.model.compute.backends.cpu.fused import MOST_TAPS, DeltaNetBlock, MoeBlock
 from tercet.model.compute.backends.cpu.layers import (
     BlockLinear,
+    LinearByHead,
     NativeLinear,
     NativeMoe,
     PackedLinear,
@@ -45,7 +46,6 @@ from tercet.model.compute.backends.interface import (
     MlpLayers,
     Norm,
     RouterParams,
-    StateMetadata,
     embedding_precision,
 )
 from tercet.model.compute.backends.pages import Arena, reserve
@@ -101,6 +101,9 @@ class NativeBackend:
 
     def embedding(self, matrix: Matrix) -> Linear:
         return self._linear([matrix], None, embedding_precision(self.precision))
+
+    def linear_by_head(self, matrices: Tensor) -> LinearByHead:
+        return LinearByHead(self._context, matrices)
 
     def experts(self, experts: Sequence[Expert], activation: Activation) -> FusedMoe:
         layers = expert_layers(self.linear, experts)
@@ -189,7 +192,7 @@ class NativeBackend:
 
     def delta_net_block(
         self, norm: Norm | None, qkvz: Linear, params: DeltaNetParams, output: Linear
-    ) -> Callable[[Tensor, StateMetadata, Tensor], None] | None:
+    ) -> DeltaNetBlock | None:
         if (
             isinstance(qkvz, NativeLinear)
             and isinstance(output, NativeLinear)

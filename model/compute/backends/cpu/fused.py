@@ -64,7 +64,8 @@ class DeltaNetBlock:
         self._sources = params, qkvz, beta_and_dt, output
         self._conv_shape = taps - 1, channels
         self._recurrent_shape = heads * spec.key_dim, spec.value_dim
-        struct = library.DeltaNet(
+        self._projected_widths = channels + values, 2 * heads
+        self._net = library.DeltaNet(
             *(spec.key_heads, spec.key_dim, heads, spec.value_dim, taps, spec.is_interleaved),
             address_of(params.taps, taps, channels),
             address_of(params.decay_rates, heads),
@@ -74,10 +75,29 @@ class DeltaNetBlock:
         )
         self._arguments = (
             norm_struct(norm, hidden),
-            *(qkvz.struct, beta_and_dt.struct, struct, output.struct),
+            *(qkvz.struct, beta_and_dt.struct, self._net, output.struct),
         )
 
-    def __call__(self, hidden: Tensor, metadata: StateMetadata, out: Tensor) -> None:
+    def __call__(self, hidden: Tensor, metadata: StateMetadata, out: Tensor) -> tuple[Tensor, ...]:
+        step, batch = self._step(metadata), metadata.batch
+        addresses: list[int | None] = [
+            address_of(x, step.tokens, self._hidden) for x in (hidden, out)
+        ]
+        kept: tuple[Tensor, ...] = ()
+        if batch.deferred:
+            starts = batch.query_starts.tolist()
+            count = sum(starts[index + 1] - starts[index] for index in batch.deferred)
+            kept = tuple(torch.empty(count, width) for width in self._projected_widths)
+        addresses += [rows.data_ptr() for rows in kept] or [None, None]
+        self._context.run("delta_net_block", *self._arguments, step, *addresses)
+        return kept
+
+    def update(self, qkvz: Tensor, rates: Tensor, metadata: StateMetadata) -> None:
+        step, parts = self._step(metadata), zip((qkvz, rates), self._projected_widths, strict=True)
+        addresses = (address_of(rows, step.tokens, width) for rows, width in parts)
+        self._context.run("delta_net_update", self._net, step, *addresses)
+
+    def _step(self, metadata: StateMetadata) -> library.StateStep:
         conv, recurrent, batch = metadata.conv_states, metadata.recurrent_states, metadata.batch
         assert batch.states is not None
         tokens, sequences = len(batch.positions), len(batch.states)
@@ -86,16 +106,15 @@ class DeltaNetBlock:
             raise ValueError("two sequences can't share a slot")
         check_range("slot", batch.states, min(len(conv), len(recurrent)))
         check_query_starts(batch.query_starts, tokens)
-        step = library.StateStep(
+        return library.StateStep(
             address_of(batch.positions, tokens, dtype=torch.int32),
             address_of(batch.query_starts, sequences + 1, dtype=torch.int32),
             address_of(batch.states, sequences, dtype=torch.int32),
+            bytes(index in batch.deferred for index in range(sequences)),
             address_of(conv[0], *self._conv_shape),
             address_of(recurrent[0], *self._recurrent_shape),
             *(conv.stride(0), recurrent.stride(0), tokens, sequences),
         )
-        addresses = (address_of(rows, tokens, self._hidden) for rows in (hidden, out))
-        self._context.run("delta_net_block", *self._arguments, step, *addresses)
 
 
 class MoeBlock:

@@ -174,6 +174,21 @@ class BlockLinear(NativeLinear):
         )
 
 
+class LinearByHead:
+    """A float32 layer for each head, all in one call. `matrices` is [heads, outputs, inputs]."""
+
+    def __init__(self, context: KernelContext, matrices: Tensor) -> None:
+        self._context, self._shape = context, matrices.shape
+        self._layers = [PackedLinear(context, [each], None, torch.float32) for each in matrices]
+        self._structs = (library.Linear * len(matrices))(*(each.struct for each in self._layers))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        (heads, outputs, inputs), x, tokens = self._shape, x.contiguous(), len(x)
+        out, address = torch.empty(tokens, heads, outputs), address_of(x, tokens, heads, inputs)
+        self._context.run("linear_by_head", self._structs, heads, address, tokens, out.data_ptr())
+        return out
+
+
 NativeMlp = tuple[NativeLinear, NativeLinear, NativeLinear]  # gate, up and down
 
 

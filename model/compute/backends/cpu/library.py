@@ -168,6 +168,7 @@ class StateStep(Structure):
         ("positions", c_void_p),
         ("query_starts", c_void_p),
         ("slots", c_void_p),
+        ("is_deferred", ctypes.c_char_p),
         ("conv_states", c_void_p),
         ("recurrent_states", c_void_p),
         ("conv_stride", c_int64),
@@ -251,6 +252,7 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
     )
     router, delta_net, state_step = map(POINTER, (Router, DeltaNet, StateStep))
     queries, selection = POINTER(Queries), POINTER(Selection)
+    four_buffers = data, data, data, data
     for function, result, arguments in (
         (library.source_digest, c_uint64, ()),
         (library.engine_open, context, (c_int32, c_int32, c_bool)),
@@ -261,6 +263,7 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
         (library.write_rows, c_bool, (context, linear, data, c_int64, c_int32, c_int32)),
         (library.read_rows, c_bool, (context, linear, data, c_int32, data)),
         (library.linear, c_bool, (context, linear, data, c_int32, data)),
+        (library.linear_by_head, c_bool, (context, linear, c_int32, data, c_int32, data)),
         (library.experts, c_bool, (context, moe, data, data, data, c_int32, c_int32, data)),
         (library.attention, c_bool, (context, attention, metadata, data, data)),
         (
@@ -272,8 +275,9 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
         (
             library.delta_net_block,
             c_bool,
-            (context, norm, linear, linear, delta_net, linear, state_step, data, data),
+            (context, norm, linear, linear, delta_net, linear, state_step, *four_buffers),
         ),
+        (library.delta_net_update, c_bool, (context, delta_net, state_step, data, data)),
         (library.moe_block, c_bool, (context, norm, router, moe, moe, c_int32, data, data)),
         (
             library.sparse_attention,

@@ -130,3 +130,16 @@ def index_scores(
 class SparseKernels:
     attention: Callable[[Tensor, Sequence[Selection], Tensor, float], Tensor] = sparse_attention
     index_scores: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor] = index_scores
+
+
+def best_columns(scores: Tensor, count: int) -> Tensor:
+    """Each row's best columns. On a CPU the best comes first, and of equal scores the earliest.
+
+    ReLU leaves many scores at exactly 0, and among those torch's own choice varies with the width
+    of the batch. So each score becomes an integer of the same order, with its column below it.
+    """
+    if scores.is_cuda:  # A GPU promises no fixed bits, and this way takes less memory.
+        return scores.topk(count, sorted=False).indices
+    bits = scores.view(torch.int32)
+    ordered = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long()
+    return ((ordered << 32) - torch.arange(scores.shape[1])).topk(count).indices

@@ -73,8 +73,9 @@ class SparseAttention:
         return rotate_pairs(queries.mul_(mean_square.add_(epsilon).rsqrt_()), rotation)
 
     def _metadata(self, context: ForwardContext) -> SparseMetadata:
-        kind = FixedShapeMetadata if context.batch.is_fixed else PackedMetadata
-        return kind(context.batch, self._block_size, context.device)
+        if context.batch.is_fixed:
+            return FixedShapeMetadata(context.batch, self._block_size, context.device)
+        return PackedMetadata(context, self._block_size)
 
     def _warm_up(self, device: torch.device) -> None:
         """A GPU compiles and tests each form of a kernel at its first call, which is slow."""

@@ -1,11 +1,12 @@
 """A layer's long context: the compressor that writes entries, and the indexer that picks some."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from tercet.model.compute.backends.reference.sparse import SparseKernels
+from tercet.model.compute.backends.reference.sparse import SparseKernels, best_columns
 from tercet.model.compute.kv_cache.allocator import Table
 from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.layers.rotary import Rotary, rotate_pairs
@@ -70,8 +71,8 @@ class Indexer:
         self._compress = Compressor(spec.compressor, tables, rotary, load)
         self._query = load.linear(spec.query)
         # The model also scales the scores by a constant, which changes no choice.
-        self._head_weights = load.parameter(spec.head_weights)
-        self._warm_up()
+        self._head_weights = load.exact_linear(spec.head_weights)
+        self._warm_up(spec.head_weights.shape[0], load.backend.device)
 
     def __call__(
         self, x: Tensor, latent: Tensor, entries: Table, metadata: SparseMetadata
@@ -85,7 +86,7 @@ class Indexer:
         chosen = chosen.clone()
         keys, page = self._compress.entries, entries.spec.rows
         pages = keys.rows.view(-1, page, keys.spec.width)
-        weights = x @ self._head_weights.T
+        weights = self._head_weights(x)
         queries = self._query(latent).view(*weights.shape, -1)
         rotate_pairs(queries, metadata.rotation(self._rotary))
         for search in searches:
@@ -97,15 +98,15 @@ class Indexer:
                 blocks * (keys.pitch // page),
                 search.counts,
             )
-            best = scores.topk(self._top_k, sorted=False).indices
+            best = best_columns(scores, self._top_k)
             unseen = best >= search.counts[:, None]  # for a token that has fewer to choose from
             chosen[search.tokens] = entries.locate(blocks, best).masked_fill_(unseen, -1)
         return chosen
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, heads: int, device: torch.device) -> None:
         """A GPU compiles and tests the kernel at its first call, which is slow."""
-        table, zeros = self._compress.entries, self._head_weights.new_zeros
-        queries = zeros(1, len(self._head_weights), table.spec.width)
+        table, zeros = self._compress.entries, partial(torch.zeros, device=device)
+        queries = zeros(1, heads, table.spec.width)
         keys = zeros(1, table.spec.rows, table.spec.width, dtype=table.dtype)
         first = zeros(1, 1, dtype=torch.int64)
         self._score(queries, queries[:, :, 0], keys, first, first[0])

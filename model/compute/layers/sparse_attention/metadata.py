@@ -6,7 +6,7 @@ question, and they need no loop over sequences. `packed` works it out on the hos
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -32,6 +32,8 @@ class RingAccess:
     kept: Tensor | None = None  # those tokens; None for all
     # The rows that are read from a copy, or None to read the ring in place.
     overwritten: Tensor | None = None
+    # Keeps the rows of the deferred sequences, none of which are among `kept`.
+    defer: Callable[[Table, Tensor], None] | None = None
 
     def advance(self, ring: Table, new: Tensor) -> Tensor:
         """Put the step's rows in the ring, and return the tensor that `rows` points into."""
@@ -40,6 +42,8 @@ class RingAccess:
         if self.overwritten is not None:
             readable = torch.cat([new, ring.rows.index_select(0, self.overwritten)])
         ring.rows.index_copy_(0, self.targets, new if self.kept is None else new[self.kept])
+        if self.defer:
+            self.defer(ring, new)
         return readable
 
 

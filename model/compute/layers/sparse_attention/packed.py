@@ -1,6 +1,7 @@
 """A step of any chunks, worked out on the host, so that it holds only the rows that it needs."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from tercet.model.compute.kv_cache.allocator import Table
 from tercet.model.compute.layers.context import ForwardContext
+from tercet.model.compute.layers.deferred import DeferredUpdates
 from tercet.model.compute.layers.rotary import Rotary
 from tercet.model.compute.layers.sparse_attention.metadata import (
     Groups,
@@ -17,7 +19,6 @@ from tercet.model.compute.layers.sparse_attention.metadata import (
     SparseMetadata,
     rotation_at,
 )
-from tercet.model.compute.network import ForwardBatch
 from tercet.model.specs.spec import BLOCK_SIZE
 
 Integers = NDArray[np.int64]
@@ -26,11 +27,12 @@ _SCORES_AT_ONCE = 1 << 22
 
 
 class PackedMetadata(SparseMetadata):
-    def __init__(self, batch: ForwardBatch, block_size: int, device: torch.device) -> None:
-        super().__init__(batch, block_size, device)
+    def __init__(self, context: ForwardContext, block_size: int) -> None:
+        super().__init__(batch := context.batch, block_size, context.device)
+        self._deferred = context.deferred
         self._tables = _integers(batch.block_tables)
         lengths = np.diff(_integers(batch.query_starts))
-        self._decoding = lengths.max() == 1
+        self._decoding = lengths.max() == 1 and not batch.deferred
         # The rest have a value for each token.
         self._positions = _integers(batch.positions)
         self._sequences = np.repeat(np.arange(len(lengths)), lengths)
@@ -60,8 +62,14 @@ class PackedMetadata(SparseMetadata):
         overwritten, places = np.unique(rows[is_old], return_inverse=True)
         rows = np.where(is_new, readers - ages, -1)
         rows[is_old] = len(self._positions) + places
-        kept = np.flatnonzero(self._after < size)
-        return RingAccess(*map(self._tensor, (rows, targets[kept], kept, overwritten)))
+        stays = self._after < size
+        stays[self._deferred.rows] = False
+        kept = np.flatnonzero(stays)
+        rows_there, targets_there, kept_there, overwritten_there = map(
+            self._tensor, (rows, targets[kept], kept, overwritten)
+        )
+        defer = partial(_defer, self._deferred) if self._deferred.rows else None
+        return RingAccess(rows_there, targets_there, kept_there, overwritten_there, defer)
 
     def _groups(self, entries: Table, rotary: Rotary) -> Groups:
         rate = self._rate(entries)
@@ -104,9 +112,14 @@ class PackedMetadata(SparseMetadata):
 
 def packed_metadata(context: ForwardContext) -> PackedMetadata:
     """For the layers that run only on a CPU, all of which have blocks of the usual size."""
-    return context.once(
-        PackedMetadata, lambda: PackedMetadata(context.batch, BLOCK_SIZE, context.device)
-    )
+    return context.once(PackedMetadata, lambda: PackedMetadata(context, BLOCK_SIZE))
+
+
+def _defer(deferred: DeferredUpdates, ring: Table, new: Tensor) -> None:
+    def update(rows: Tensor, context: ForwardContext) -> None:
+        packed_metadata(context).ring_access(ring).advance(ring, rows)
+
+    deferred.add(update, [new[deferred.rows]])
 
 
 def _integers(tensor: Tensor) -> Integers:

@@ -134,6 +134,9 @@ class GpuExecutor:
             return hidden
         return self._network.forward(upload_batch(batch, self._gpu.device))
 
+    def commit(self, counts: Sequence[int]) -> None:
+        self._network.commit(counts)
+
     def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> list[Tensor | SampledRow]:
         if not wanted:
             # The scheduler sizes steps by how long they take, so wait for this one to finish.

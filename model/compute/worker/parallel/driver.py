@@ -24,6 +24,7 @@ from tercet.model.compute.worker.parallel.messages import (
     AbandonStatus,
     Allocate,
     Command,
+    Commit,
     CopyKv,
     Forward,
     KvBytes,
@@ -141,6 +142,10 @@ class ParallelExecutor:
 
     def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> Iterable[Tensor | SampledRow]:
         return self._executor.decide(hidden, wanted)
+
+    def commit(self, counts: Sequence[int]) -> None:
+        self._broadcast(Commit(list(counts)))
+        self._executor.commit(counts)
 
     @property
     def block_bytes(self) -> int:

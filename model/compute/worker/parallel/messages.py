@@ -56,6 +56,7 @@ class Forward(Record, frozen=True, tag=True):
     states: bytes | None
     rope_positions: bytes | None
     embedded: list[tuple[int, int, bytes]]  # each one's first token, its rows, and their float32s
+    deferred: tuple[int, ...]
 
     @classmethod
     def of(cls, batch: ForwardBatch) -> "Forward":
@@ -66,7 +67,8 @@ class Forward(Record, frozen=True, tag=True):
             for part in (batch.states, batch.rope_positions)
         )
         embedded = [(at, len(rows), rows.cpu().numpy().tobytes()) for at, rows in batch.embedded]
-        return cls(tokens, positions, starts, tables, wanted, states, rope_positions, embedded)
+        inputs = tokens, positions, starts, tables, wanted, states, rope_positions
+        return cls(*inputs, embedded, batch.deferred)
 
     def batch(self) -> ForwardBatch:
         starts, rope = _integers(self.query_starts), self.rope_positions
@@ -82,7 +84,14 @@ class Forward(Record, frozen=True, tag=True):
                 (at, _integers(values).view(torch.float32).view(rows, -1))
                 for at, rows, values in self.embedded
             ),
+            deferred=self.deferred,
         )
+
+
+class Commit(Record, frozen=True, tag=True):
+    """Call `Network.commit`."""
+
+    counts: list[int]
 
 
 class AbandonStatus(Record, frozen=True, tag=True):
@@ -102,7 +111,7 @@ class KvBytes(Record, frozen=True, tag=True):
     data: bytes
 
 
-Command = LoadShard | Allocate | Forward | AbandonStatus | CopyKv | ReadKv | WriteKv
+Command = LoadShard | Allocate | Forward | Commit | AbandonStatus | CopyKv | ReadKv | WriteKv
 Response = MemoryProfile | Refused | KvBytes
 
 

@@ -17,6 +17,7 @@ from tercet.model.compute.worker.parallel.messages import (
     AbandonStatus,
     Allocate,
     Command,
+    Commit,
     CopyKv,
     Forward,
     KvBytes,
@@ -74,6 +75,8 @@ def _run_commands(
             match next_command():
                 case Forward() as command:
                     shard.executor.forward(command.batch(), abandoned)
+                case Commit(counts):
+                    shard.executor.commit(counts)
                 case CopyKv(source, target):
                     kv.copy(source, target)
                 case ReadKv(locations):

@@ -14,7 +14,6 @@ from tercet.model.compute.models.loading import load_network
 from tercet.model.compute.weights import view as stored
 from tercet.model.compute.worker.executor import HostExecutor
 from tercet.model.compute.worker.parallel import driver, rank_loop
-from tercet.model.compute.worker.serve import require_fit
 from tercet.model.errors import StartupError
 from tercet.model.protocol import CacheLocation, WorkerConfig
 from tercet.model.specs.cache_layout import lay_out_caches
@@ -22,6 +21,7 @@ from tercet.model.specs.families import read_spec
 from tercet.model.specs.precision import Precision
 from tercet.model.specs.sharding import shard
 from tests.support.deepseek_v4 import write_deepseek_v4
+from tests.support.planning import plan_here
 from tests.support.real_shapes import GPT_OSS_20B, QWEN3_5_27B, QWEN3_5_35B
 from tests.support.thread_ranks import logits_on
 from tests.support.tiny_models import SHAPE, write_tiny_model
@@ -82,7 +82,7 @@ def test_each_rank_reads_only_its_shard(folder, monkeypatch):
     # AVX-512's padding would hide the difference between matrices as small as these.
     monkeypatch.setattr("tercet.model.specs.precision.GROUPS_PADDING", 64)
     configs = (WorkerConfig(str(folder), (), device="cpu", tensor_parallel=n) for n in (4, 1))
-    quarter, whole = (require_fit(Checkpoint(folder), config) for config in configs)
+    quarter, whole = (plan_here(folder, config) for config in configs)
     assert quarter.weights < whole.weights
 
 

@@ -106,6 +106,7 @@ struct StateStep {
   const int32_t* positions;     // [tokens]
   const int32_t* query_starts;  // [sequences + 1]
   const int32_t* slots;         // [sequences], all different
+  const uint8_t* is_deferred;   // [sequences]: such a sequence's slot is read, but not updated
   float *conv_states, *recurrent_states;
   int64_t conv_stride, recurrent_stride;  // in floats, from one slot to the next
   int32_t tokens, sequences;

@@ -6,6 +6,9 @@
 // A head's state is updated where it lies, in its sequence's slot. It is laid out as [strip of PANEL
 // value dimensions][key dimension][value dimension]. Strips don't depend on each other, so one strip
 // stays in the L1 cache while all of a chunk's tokens pass over it.
+//
+// A deferred sequence has draft tokens, which must not reach its slot (layers/deferred.py). Each head's
+// recurrence then runs in its thread's own scratch, which stays in the cache and is never written back.
 #pragma once
 
 #include <cmath>
@@ -17,6 +20,12 @@
 constexpr int MOST_TAPS = 16;
 
 INLINE Floats silu(Floats x) { return x * sigmoid(x); }
+
+inline void copy_deferred_rows(const StateStep& step, const float* rows, size_t width, float* out) {
+  for (int i = 0; i < step.sequences; i++)
+    if (step.is_deferred[i])
+      out = std::copy(rows + step.query_starts[i] * width, rows + step.query_starts[i + 1] * width, out);
+}
 
 class GatedDeltaNet {
  public:
@@ -32,7 +41,9 @@ class GatedDeltaNet {
         first_value_(2 * net.key_heads * net.key_dim),
         channels_(first_value_ + net.value_heads * net.value_dim),
         width_(channels_ + net.value_heads * net.value_dim),
-        convolved_(scratch.take<float>(size_t(step.tokens) * channels_)) {}
+        head_size_(size_t(net.key_dim) * net.value_dim),
+        working_states_(scratch.take<float>(threads.count() * head_size_ + size_t(step.tokens) * channels_)),
+        convolved_(working_states_ + threads.count() * head_size_) {}
 
   // Fills `out`, [tokens][value heads * value_dim].
   void run(float* out) const {
@@ -44,13 +55,17 @@ class GatedDeltaNet {
       for (int t = sequence.first; t < sequence.end; t++)
         to_unit_length(convolved(head * net_.key_dim, net_.key_dim, t));
     });
-    threads_.parallel_for(step_.sequences * net_.value_heads, [&](int i) {
+    threads_.parallel_for_with_thread(step_.sequences * net_.value_heads, [&](int i, int thread) {
       const Sequence sequence = sequence_at(i / net_.value_heads);
       const int head = i % net_.value_heads;
       if (sequence.first == sequence.end) return;
       convolve(sequence, first_value_ + head * net_.value_dim, value_column(head), net_.value_dim);
+      float* stored = sequence.recurrent_state + head * head_size_;
+      float* state = sequence.is_deferred ? working_states_ + thread * head_size_ : stored;
+      if (sequence.is_new) std::fill_n(state, head_size_, 0.f);
+      else if (sequence.is_deferred) std::copy_n(stored, head_size_, state);
       for (int first = sequence.first; first < sequence.end; first += RUN_TOKENS)
-        recur(sequence, head, first, std::min(RUN_TOKENS, sequence.end - first), out);
+        recur(state, head, first, std::min(RUN_TOKENS, sequence.end - first), out);
       for (int t = sequence.first; t < sequence.end; t++) norm_and_gate(head, t, out);
     });
   }
@@ -61,6 +76,7 @@ class GatedDeltaNet {
   struct Sequence {
     int first, end;  // its tokens
     bool is_new;     // It starts from nothing, whatever its slot holds.
+    bool is_deferred;
     float *conv_state, *recurrent_state;
   };
 
@@ -74,8 +90,8 @@ class GatedDeltaNet {
   Sequence sequence_at(int index) const {
     const int first = step_.query_starts[index], end = step_.query_starts[index + 1];
     const int64_t slot = step_.slots[index];
-    return {first, end, first < end && step_.positions[first] == 0, step_.conv_states + slot * step_.conv_stride,
-            step_.recurrent_states + slot * step_.recurrent_stride};
+    return {first, end, first < end && step_.positions[first] == 0, step_.is_deferred[index] != 0,
+            step_.conv_states + slot * step_.conv_stride, step_.recurrent_states + slot * step_.recurrent_stride};
   }
 
   // Interleaved projections have, for each key head: its query, its key, its values and their gates.
@@ -120,6 +136,7 @@ class GatedDeltaNet {
         store_tail(convolved(channel, dim, t) + d, silu(sum), dim - d);
       }
     }
+    if (sequence.is_deferred) return;
     for (int age = 0; age < kept; age++)
       std::memmove(state + age * channels_, input(sequence.end - kept + age), dim * sizeof(float));
   }
@@ -144,10 +161,8 @@ class GatedDeltaNet {
             out + (size_t(token) * net_.value_heads + head) * net_.value_dim};
   }
 
-  void recur(const Sequence& sequence, int head, int first, int count, float* out) const {
+  void recur(float* state, int head, int first, int count, float* out) const {
     const int keys = net_.key_dim, values = net_.value_dim;
-    float* state = sequence.recurrent_state + size_t(head) * keys * values;
-    if (sequence.is_new && first == sequence.first) std::fill_n(state, keys * values, 0.f);
     Update updates[RUN_TOKENS];
     for (int t = 0; t < count; t++) updates[t] = update_of(head, first + t, out);
     for (int column = 0; column < values; column += PANEL) {
@@ -206,5 +221,6 @@ class GatedDeltaNet {
   const int sharing_;      // value heads for each key head
   const int first_value_;  // among the convolution's channels, which are all queries, all keys and all values
   const int channels_, width_;
-  float* convolved_;
+  const size_t head_size_;  // of one head's state
+  float *working_states_, *convolved_;
 };

@@ -156,6 +156,11 @@ EXPORT bool linear(Engine* context, const Linear* linear, const float* x, int to
   });
 }
 
+EXPORT bool linear_by_head(Engine* context, const Linear* layers, int count, const float* x, int tokens, float* out) {
+  return catch_out_of_memory(
+      [&] { project_by_head(context->threads, layers, count, format_of(*layers), context->inputs, x, tokens, out); });
+}
+
 EXPORT bool experts(Engine* context, const FusedMoe* moe, const float* x, const int32_t* topk_ids,
                     const float* topk_weights, int tokens, int top_k, float* out) {
   return catch_out_of_memory([&] {
@@ -196,18 +201,31 @@ EXPORT bool mlp_block(Engine* context, const Norm* norm, const Linear* gate, con
 }
 
 // This block and the next add their result to `out`, which may be `hidden`.
+// The deferred sequences' projections go to `kept_qkvz` and `kept_rates`, for `delta_net_update`.
 EXPORT bool delta_net_block(Engine* context, const Norm* norm, const Linear* qkvz, const Linear* beta_and_dt,
                             const DeltaNet* net, const Linear* output, const StateStep* step, const float* hidden,
-                            float* out) {
+                            float* out, float* kept_qkvz, float* kept_rates) {
   return catch_out_of_memory([&] {
     const int tokens = step->tokens;
     const float* projected = project_rows(*context, *qkvz, *norm, hidden, tokens, context->qkv);
     const float* rates = project_rows(*context, *beta_and_dt, *norm, hidden, tokens, context->logits);
+    copy_deferred_rows(*step, projected, qkvz->outputs, kept_qkvz);
+    copy_deferred_rows(*step, rates, beta_and_dt->outputs, kept_rates);
     const PackedInputs inner = inputs_of(*output, context->inner, tokens);
     float* mixed = context->attended.take<float>(size_t(tokens) * inner.width);
     GatedDeltaNet(context->threads, *net, *step, projected, rates, context->convolved).run(mixed);
     inner.encode_all(context->threads, mixed);
     project(context->threads, *output, inner, Write::ADD, out);
+  });
+}
+
+// Moves states on over tokens that `delta_net_block` has projected. It is the same code, so the
+// states get the bits that they would have had without draft tokens.
+EXPORT bool delta_net_update(Engine* context, const DeltaNet* net, const StateStep* step, const float* qkvz,
+                             const float* rates) {
+  return catch_out_of_memory([&] {
+    float* unused = context->attended.take<float>(size_t(step->tokens) * net->value_heads * net->value_dim);
+    GatedDeltaNet(context->threads, *net, *step, qkvz, rates, context->convolved).run(unused);
   });
 }
 

@@ -21,11 +21,13 @@ struct MatmulTasks {
 
 enum class Write { REPLACE, ADD };
 
-inline void project_task(const Linear& linear, const PackedInputs& inputs, Task task, Write write, float* out) {
+// `out` is the row of the task's first token, and the next token's is `stride` floats on.
+inline void project_task(const Linear& linear, const PackedInputs& inputs, Task task, Write write, float* out,
+                         size_t stride) {
   Group results[TASK_TOKENS];
   inputs.matmul(linear, task, results);
   for (int t = 0; t < task.tokens; t++) {
-    float* row = out + size_t(task.first_token + t) * linear.outputs;
+    float* row = out + t * stride;
     for (int v = 0, i = task.first_output; v < task.outputs / LANES; v++, i += LANES) {
       Floats result = results[t].at[v];
       if (write == Write::ADD) result += load_tail(row + i, linear.outputs - i);
@@ -34,10 +36,34 @@ inline void project_task(const Linear& linear, const PackedInputs& inputs, Task 
   }
 }
 
+// `out` is [tokens][outputs].
+inline void project_task(const Linear& linear, const PackedInputs& inputs, Task task, Write write, float* out) {
+  project_task(linear, inputs, task, write, out + size_t(task.first_token) * linear.outputs, linear.outputs);
+}
+
 inline void project(ThreadPool& threads, const Linear& linear, const PackedInputs& inputs, Write write, float* out) {
   // With few tokens there are few tasks, and narrow ones let the threads finish together.
   const MatmulTasks tasks{linear.outputs, inputs.tokens > TASK_TOKENS ? GROUP : PANEL, 0, inputs.tokens};
   threads.parallel_for(tasks.count(), [&](int i) { project_task(linear, inputs, tasks[i], write, out); });
+}
+
+// Each head of `x`, [tokens][count][inputs], goes through a layer of its own. The layers have one shape and
+// format, and `out` is [tokens][count][outputs].
+inline void project_by_head(ThreadPool& threads, const Linear* layers, int count, const AnyFormat& format,
+                            Scratch& scratch, const float* x, int tokens, float* out) {
+  const int outputs = layers->outputs, rows = round_up(tokens, format.rows);  // Each head begins a tile of rows.
+  const PackedInputs inputs(format, scratch, count * rows, layers->inputs);
+  threads.parallel_for(count, [&](int head) {
+    for (int t = 0; t < tokens; t++) inputs.encode(head * rows + t, x + (size_t(t) * count + head) * inputs.width);
+  });
+  const MatmulTasks tasks{outputs, GROUP, 0, tokens};
+  threads.parallel_for(count * tasks.count(), [&](int i) {
+    const int head = i / tasks.count();
+    Task task = tasks[i % tasks.count()];
+    float* first = out + (size_t(task.first_token) * count + head) * outputs;
+    task.first_token += head * rows;
+    project_task(layers[head], inputs, task, Write::REPLACE, first, size_t(count) * outputs);
+  });
 }
 
 constexpr Activation SWIGLU{INFINITY, 1, 0, 0, 0, 0};

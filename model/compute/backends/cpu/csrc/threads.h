@@ -77,6 +77,8 @@ class ThreadPool {
   // step, in which Python runs from cold caches, but gives up the core between steps.
   static constexpr std::chrono::microseconds SPIN{400};
 
+  static constexpr int MOST_TAKEN = 8;
+
   struct Job {
     const void* body;
     void (*call)(const void* body, int task, int self);
@@ -102,12 +104,18 @@ class ThreadPool {
     FlushSubnormals flush;
     for (size_t i = 0; i < ranges_.size(); i++) {
       Range& range = ranges_[(self + i) % ranges_.size()];
-      for (int task; range.next < range.end && (task = range.next++) < range.end;) job.call(job.body, task, self);
+      for (int left; (left = range.end - range.next) > 0;) {
+        // An atomic addition stalls a core that is streaming weights, so a thread takes several tasks at once.
+        // It takes fewer towards the range's end, so that the threads finish together.
+        const int taken = std::clamp(left / 4, 1, MOST_TAKEN), first = range.next.fetch_add(taken);
+        for (int task = first; task < std::min(first + taken, range.end); task++) job.call(job.body, task, self);
+      }
     }
   }
 
   void wake_workers() {
     generation_++;
+    if (latest_pool_ != this) latest_pool_ = this;
     if (sleeping_ == 0) return;
     { std::lock_guard<std::mutex> wait_until_it_sleeps(mutex_); }
     wake_.notify_all();
@@ -116,7 +124,8 @@ class ThreadPool {
   void worker_loop(int self) {
     for (uint64_t seen = 0; !stopping_;) {
       auto has_news = [&] { return generation_ != seen || stopping_; };
-      if (!spin_until(has_news)) {
+      spin_until([&] { return has_news() || latest_pool_ != this; });
+      if (!has_news()) {
         std::unique_lock<std::mutex> lock(mutex_);
         sleeping_++;
         wake_.wait(lock, has_news);
@@ -128,6 +137,9 @@ class ThreadPool {
       working_--;
     }
   }
+
+  // A draft model has a pool of its own on the same cores, so only the pool that ran last may spin.
+  static inline std::atomic<const ThreadPool*> latest_pool_{nullptr};
 
   PoolStatistics statistics_{};
   std::vector<Range> ranges_;
