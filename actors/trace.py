@@ -49,6 +49,7 @@ class Divergence:
     shared: int  # tokens in common, which are more where a model resumes only at snapshots
     cached: Sequence[int]  # the cached prompt's next tokens after the shared ones, if any
     loss: Loss | None = None
+    on_disk: bool = False  # The closest prompt is only on disk, which has no tokens to compare.
 
     @property
     def computed_before(self) -> int:

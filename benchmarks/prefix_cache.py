@@ -34,6 +34,7 @@ Disk = dict[bytes, object]  # the scripted worker's files
 LENGTH = 30_000  # of a conversation, in tokens
 CONVERSATIONS_IN_MEMORY = 2.5
 _REPLY = "Next."
+_REPLY_TOKENS = len(_REPLY) + 1  # Random weights would go on for ever.
 _MESSAGE_TOKENS = 500  # on average
 _SYSTEM_SHARE = 0.1  # of a conversation
 _WINDOW_SHARE = 0.25  # The memory of a windowed group, as a share of a full one's.
@@ -44,6 +45,10 @@ class Layout:
     block_size: int
     kv_groups: tuple[int | None, ...] = (None,)
     state_tokens: int = 0  # A slot of state is as large as the KV of this many tokens.
+
+    def blocks_for(self, tokens: float) -> int:
+        shares = sum(_WINDOW_SHARE if window else 1 for window in self.kv_groups)
+        return int(shares * tokens / self.block_size)
 
 
 LAYOUTS = {
@@ -58,12 +63,11 @@ def scripted_worker(
     text: TextModel, layout: Layout, tokens: float, disk: Disk | None, context: int | None = None
 ) -> ScriptedWorker:
     """A worker with memory for this many tokens."""
-    shares = sum(_WINDOW_SHARE if window else 1 for window in layout.kv_groups)
     return ScriptedWorker(  # type: ignore[no-untyped-call]
         text,
         _REPLY,
         block_size=layout.block_size,
-        num_blocks=int(shares * tokens / layout.block_size),
+        num_blocks=layout.blocks_for(tokens),
         # As `size_kv_pool` has it, slots take as much memory as blocks.
         num_states=int(tokens / layout.state_tokens) if layout.state_tokens else 0,
         kv_groups=layout.kv_groups,
@@ -119,7 +123,7 @@ def _size(messages: list[Message]) -> int:
 
 
 async def _ask(pipeline: Pipeline, messages: list[Message], truncate: bool = False) -> Usage:
-    request = Request((Conversation(tuple(messages), truncate=truncate),))
+    request = Request((Conversation(tuple(messages), truncate=truncate),), max_tokens=_REPLY_TOKENS)
     usage: Usage = (await run(pipeline, request))[-1].usage  # type: ignore[no-untyped-call]
     return usage
 

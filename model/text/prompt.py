@@ -15,6 +15,7 @@ class Prompt:
     tokens: list[int]
     text: str
     system_end: int = 0  # tokens up to the end of the system text and the tools; 0 if unknown
+    user_start: int = 0  # where the text of the user's latest message begins; 0 if unknown
     suffix_start: int = 0  # where the generation prompt begins; the next turn may not keep it
     pictures: tuple[Picture, ...] = ()  # in order, until they have been cut into `tiles`
     tiles: tuple[Tile, ...] = ()

@@ -29,7 +29,13 @@ from tercet.model.text.infill import (
 from tercet.model.text.picture import Picture, images_of
 from tercet.model.text.pooling_prompts import PoolingPrompts
 from tercet.model.text.prompt import Prompt
-from tercet.model.text.templates.chat import Chat, RenderedPrompt, Renderer, normalize
+from tercet.model.text.templates.chat import (
+    Chat,
+    RenderedPrompt,
+    Renderer,
+    find_user_start,
+    normalize,
+)
 from tercet.model.text.templates.jinja import ChatTemplate, template_for_images
 from tercet.model.text.templates.template_renderer import TemplateRenderer
 from tercet.model.text.tokenizer.escaping import SpecialTokenEscaper, reveal
@@ -207,6 +213,7 @@ class TextModel:
         chat = replace(normalize(conversation, self._escaper), output_format=output_format)
         renderer = self._renderers.tool_use if chat.tools else self._renderers.chat
         marked = renderer.render(chat)
+        marked = replace(marked, user_start=find_user_start(chat, marked))
         rendered = self._with_pictures(marked, chat) if chat.pictures else marked
         self._refuse_far_too_long(RawText(rendered.text), limit)
         encoding = self._escaper.encode(rendered.text)
@@ -216,6 +223,7 @@ class TextModel:
             bos + encoding.ids if bos else encoding.ids,
             reveal(rendered.text),
             system_end=len(bos) + encoding.tokens_before(rendered.system_end),
+            user_start=len(bos) + encoding.tokens_before(rendered.user_start),
             suffix_start=len(bos) + encoding.tokens_before(rendered.suffix_start),
             pictures=marks.in_order(marked.text, chat.pictures) if chat.pictures else (),
             starts_in_reasoning=rendered.starts_in_reasoning,
@@ -231,8 +239,13 @@ class TextModel:
             assert self.tiling is not None
             return marks.spelt_out(marked.text[:end], chat.pictures, self.tiling)
 
-        system_end, suffix_start = len(spelt(marked.system_end)), len(spelt(marked.suffix_start))
-        return replace(marked, text=spelt(None), system_end=system_end, suffix_start=suffix_start)
+        return replace(
+            marked,
+            text=spelt(None),
+            system_end=len(spelt(marked.system_end)),
+            user_start=len(spelt(marked.user_start)),
+            suffix_start=len(spelt(marked.suffix_start)),
+        )
 
     def _bos(self) -> list[int]:
         """The token that the tokenizer puts before a text, if it puts any."""
@@ -247,7 +260,9 @@ class TextModel:
         tokens = prompt.tokens[-keep_last:]
         suffix_start = max(prompt.suffix_start - (len(prompt.tokens) - keep_last), 0)
         text = self.vocabulary.decode(tokens)
-        return replace(prompt, tokens=tokens, text=text, system_end=0, suffix_start=suffix_start)
+        return replace(
+            prompt, tokens=tokens, text=text, system_end=0, user_start=0, suffix_start=suffix_start
+        )
 
     def _from_text(self, source: RawText) -> Prompt:
         add_special = bool(source.text) and source.tokenization.add_special is not False

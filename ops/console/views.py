@@ -137,6 +137,7 @@ class CacheMiss(Struct, frozen=True):
     lost: int = 0  # the length of a longer prefix that had been cached, if any
     lost_because: str | None = None  # "evicted", "flushed", "restarted" or "slow_disk"
     evicted_for: str | None = None  # a request's id
+    on_disk: bool = False  # The closest prompt is only on disk, so how it goes on is not known.
 
 
 class Upstream(Struct, frozen=True):

@@ -43,6 +43,7 @@ class CacheEntry(Generic[Item]):
 
     request_id: str
     length: int = 0  # of the prompt, in tokens
+    user_start: int = 0  # as in `Prompt`
     items: OrderedDict[Item, None] = field(default_factory=OrderedDict)  # that could be evicted
     returns: int = 0  # how many earlier turns its conversation has had
     interval: int = 0  # how many requests arrived from the last turn's end to this turn
@@ -104,6 +105,7 @@ class EvictionOrder(Generic[Item]):
         is_request = caller.via != "idle"
         self._num_requests += is_request
         entry, turns = self.new_entry(caller.request_id, length), self._latest_turns
+        entry.user_start = prompt.user_start
         num_blocks = length // self._block_size
         prefixes = reversed(hashes.first(num_blocks))
         if known := next((prefix for prefix in prefixes if prefix in turns), None):

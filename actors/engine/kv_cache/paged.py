@@ -77,7 +77,7 @@ class PagedCache:
         self, prompt: Prompt, tokens: SequenceTokens, caller: Caller
     ) -> "PagedAllocation":
         hashes = BlockHashes(self._worker, tokens, caller)
-        ends = {prompt.system_end, prompt.suffix_start, len(prompt.tokens) - 1}
+        ends = {prompt.system_end, prompt.user_start, prompt.suffix_start, len(prompt.tokens) - 1}
         if window := max(window or 0 for window in self._worker.kv_groups):
             spacing = _WINDOWS_PER_RESUME_POINT * window
             ends |= message_boundaries(prompt.tokens, self._turn_ends, spacing)
@@ -309,7 +309,9 @@ class PagedAllocation:
         loss = self._cache.losses.longest(self._hashes, position, len(self._tokens))
         if self._hit.too_slow_to_read:
             loss = Loss(self._hit.too_slow_to_read * size, "slow_disk")
-        return Divergence(position, shared, tokens[shared - index * size :][:QUOTED_TOKENS], loss)
+        theirs = tokens[shared - index * size :][:QUOTED_TOKENS]
+        on_disk = self._hit.with_disk > self._hit.in_memory and not theirs
+        return Divergence(position, shared, theirs, loss, on_disk)
 
     def take_changes(self) -> tuple[list[int], list[CacheOperation]]:
         if self._num_sent_blocks == self._num_reserved_blocks and not self._operations:

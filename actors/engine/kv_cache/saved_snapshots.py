@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from tercet.actors.engine.kv_cache.block_hashes import BlockHashes
 from tercet.actors.engine.kv_cache.disk_index import DiskCacheIndex, SavedState
+from tercet.actors.engine.kv_cache.eviction import CacheEntry
 from tercet.actors.engine.kv_cache.state_pool import Snapshot
 
 # A state that spares fewer tokens than this is not worth the wear on the disk.
@@ -39,6 +40,13 @@ class SavedSnapshots:
             )
         return found
 
+    def num_known_tokens(self, start: int, before: int) -> int:
+        """How far the disk has our full blocks, from the one at `start`, with or without states."""
+        count, size = start // self._block_size, self._block_size
+        while count < (before - 1) // size and self._hashes[count + 1] in self._disk.blocks:
+            count += 1
+        return count * size
+
     def save_blocks(self, blocks: list[int], indices: range) -> None:
         for index in indices if self._disk.capacity else ():
             self._disk.save_block(blocks[index], self._hashes[index + 1], index + 1)
@@ -59,12 +67,18 @@ class SavedSnapshots:
             snapshot.state, SavedState(snapshot.position, snapshot.parent, snapshot.key)
         )
 
-    def thin(self, length: int, prompt_length: int, shared: set[int]) -> None:
-        """Drop the states that a neighbour nearly replaces, except at the `shared` positions."""
+    def thin(self, length: int, entry: CacheEntry[Snapshot], system_end: int) -> None:
+        """Drop the states that a neighbour nearly replaces.
+
+        Those within the system text stay, since other conversations start there. So does the last
+        before the user's latest message.
+        """
         dropped, last_kept = [], 0
         for state, following in pairwise(self.usable(length + 1)):
-            gap, distance = following.position - last_kept, prompt_length - following.position
-            if gap * _DISTANCE_PER_GAP <= distance and state.position not in shared:
+            gap, distance = following.position - last_kept, entry.length - following.position
+            is_before_user = state.position <= entry.user_start < following.position
+            stays = state.position <= system_end or is_before_user
+            if gap * _DISTANCE_PER_GAP <= distance and not stays:
                 dropped.append(state)
             else:
                 last_kept = state.position

@@ -4,11 +4,12 @@ A state can't be taken back, so a prompt resumes only where a snapshot of it was
 at those positions, and the next step copies the state before it moves on:
 
 - Always at the end of the system text and of the prompt, and where the prompt left a cached one.
-- At some boundaries of messages (`resume_points.py`) and at a fixed interval, unless every slot
-  holds something of more use.
+- Before the user's latest message, at some other boundaries of messages (`resume_points.py`) and at
+  a fixed interval, unless every slot holds something of more use.
 - A sequence that ends leaves its own slot as a snapshot.
 
-All but the periodic ones also go to the disk cache (`saved_snapshots.py`).
+They also go to the disk cache (`saved_snapshots.py`), except the periodic ones after the system
+text. Those within it serve an agent's other projects, whose system texts differ near their ends.
 
 An admitted sequence registers as the producer of the snapshots that it is about to take of its
 prompt. Others that could resume there wait for it, unless their priority is higher, and compute the
@@ -50,14 +51,15 @@ from tercet.model.text.prompt import Prompt
 SNAPSHOT_INTERVAL = 2048  # tokens
 # Each snapshot ends a chunk and copies a state, so the optional ones are about this far apart.
 SNAPSHOT_SPACING = 512  # tokens
+_LEAST_SPACING = 64  # tokens from an optional snapshot to any other
 
 
 @dataclass(frozen=True, slots=True)
 class _ResumePoints:
     """Where a prompt's choices take snapshots."""
 
-    shared: set[int]  # Other conversations are expected to start here.
-    certain: set[int]  # those, and the prompt's end
+    system_end: int  # Other conversations are expected to start here.
+    certain: set[int]  # that, and the prompt's end
     optional: set[int]
 
 
@@ -92,11 +94,14 @@ class SnapshotCache:
     ) -> "SnapshotAllocation":
         hashes = BlockHashes(self._worker, tokens, caller)
         end = _last_resume_point(prompt)
-        shared = {min(prompt.system_end, len(prompt.tokens) - 1)} - {0}
+        system_end = min(prompt.system_end, len(prompt.tokens) - 1)
         boundaries = message_boundaries(prompt.tokens, self._turn_ends, SNAPSHOT_SPACING)
-        # The last message's own boundary is only a few tokens before the prompt's end.
-        optional = {point for point in boundaries if point < end - SNAPSHOT_SPACING // 8}
-        points = _ResumePoints(shared, {*shared, end} - {0}, optional)
+        # A message's boundary is only a few tokens from these, which mark the texts themselves.
+        marks = system_end, prompt.user_start, end
+        optional = {p for p in boundaries if all(abs(p - mark) > _LEAST_SPACING for mark in marks)}
+        if system_end < prompt.user_start < end:
+            optional.add(prompt.user_start)
+        points = _ResumePoints(system_end, {system_end, end} - {0}, optional)
         entry = self.order.arrive(caller, prompt, len(tokens), hashes)
         return SnapshotAllocation(self, tokens, hashes, entry, points, caller.priority)
 
@@ -356,7 +361,7 @@ class SnapshotAllocation:
         pool.release(self._blocks)
         cache.order.release(self._entry)
         length = min(computed, len(self._tokens))
-        self._saved.thin(length, self._entry.length, self._points.shared)
+        self._saved.thin(length, self._entry, self._points.system_end)
         self._saved.touch(length)
         self._blocks, self._in_flight, self._operations = [], [], []
         self._num_sent_blocks, self._num_computed_tokens = 0, None
@@ -392,11 +397,14 @@ class SnapshotAllocation:
         loss = cache.losses.longest(self._hashes, start, length)
         if hit.too_slow_to_read:
             loss = Loss(hit.too_slow_to_read.position, "slow_disk")
-        self._divergence = Divergence(start, shared, theirs, loss)
+        saved = self._saved.num_known_tokens(start, length)
+        if on_disk := saved > shared or (hit.on_disk is not None and not theirs):
+            shared, theirs = max(saved, shared), []
+        self._divergence = Divergence(start, shared, theirs, loss, on_disk)
         # Prompts have been seen to branch here, and may do so again. The tokens just before a
         # branch often agree only by chance, so it is moved back to the start of their block.
         branch = shared - shared % self._block_size
-        if theirs and start + SNAPSHOT_SPACING <= branch < self._entry.length - 1:
+        if (theirs or on_disk) and start + SNAPSHOT_SPACING <= branch < self._entry.length - 1:
             self._points.certain.add(branch)
 
     def _resume(self, source: Snapshot) -> None:
@@ -422,7 +430,8 @@ class SnapshotAllocation:
         self._saved.touch(saved.position)
 
     def _start_producing(self, start: int) -> None:
-        points = self._points.certain | self._points.optional
+        optional = {point for point in self._points.optional if point > start + _LEAST_SPACING}
+        points = self._points.certain | optional
         self._producing = sorted(
             (p for p in points if start < p <= len(self._tokens)), reverse=True
         )
@@ -460,15 +469,13 @@ class SnapshotAllocation:
             return
         self._cache.contents.record(snapshot.blocks, snapshot.position, self._hashes, self._tokens)
         self._latest = self._cache.pool.add(snapshot, after=self._latest)
-        if not is_periodic:
+        if not is_periodic or snapshot.position < self._points.system_end:
             self._saved.save(snapshot)
 
     def _snapshot(self, position: int, state: int) -> Snapshot:
         parent, key = self._hashes[position // self._block_size], self._hash(position)
-        blocks, is_shared = (
-            self._blocks[: self._blocks_for(position)],
-            position in self._points.shared,
-        )
+        blocks = self._blocks[: self._blocks_for(position)]
+        is_shared = position == self._points.system_end
         return Snapshot(parent, key, position, state, blocks, self._entry, is_shared)
 
     def _hash(self, position: int) -> bytes:

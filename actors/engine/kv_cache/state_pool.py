@@ -250,7 +250,8 @@ def miss_cost(entry: CacheEntry[Snapshot], start: int, position: int, stop: int 
         return _MEDIAN_EDIT_DISTANCE / (_MEDIAN_EDIT_DISTANCE + max(0, entry.length - point))
 
     # The next turn may well rewrite the reply, so a snapshot there can't replace this one.
-    if stop is None or stop >= entry.length:
+    # A rewind goes back to the user's latest message, as does a template that drops reasoning.
+    if stop is None or stop >= entry.length or position <= entry.user_start < stop:
         chance = 1.0
     else:
         edited = chance_of_an_edit_before(stop) - chance_of_an_edit_before(position)

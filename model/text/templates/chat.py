@@ -74,6 +74,18 @@ class RenderedPrompt:
     suffix_start: int
     starts_in_reasoning: bool
     may_reason: bool
+    user_start: int = 0
+
+
+def find_user_start(chat: Chat, rendered: RenderedPrompt) -> int:
+    """Where the text of the user's latest message begins, or 0 if the template has changed it."""
+    end = rendered.suffix_start
+    for turn in reversed(chat.turns):
+        text = turn.text.strip()
+        if turn.role == "user":
+            return max(0, rendered.text.rfind(text, 0, max(0, end))) if text else 0
+        end -= len(text)  # A later turn may quote a short message.
+    return 0
 
 
 class Renderer(Protocol):

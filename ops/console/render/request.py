@@ -49,6 +49,10 @@ _VERDICTS = {
     "between_snapshots": "The whole prompt was the start of a cached one.",
     "lost": "More of it had been computed before.",
 }
+_ON_DISK = (
+    "The closest prompt is only on disk, which keeps no text. It ends or differs near token "
+    "{shared:,}{where}."
+)
 _LOSSES = {
     "evicted": " It could have resumed at token {lost:,}, but that was evicted for {request}.",
     "flushed": " It could have resumed at token {lost:,}, but the cache was flushed.",
@@ -115,9 +119,10 @@ def cache(record: Record, width: int, *, gateway: bool, in_full: bool = True) ->
         return Text("It has not been matched against the cache: it never began to run.", GREY)
     where = ", in the system text and tools" if miss.in_system else ""
     reused = f"{miss.position:,} of {miss.prompt_tokens:,} tokens came from the cache. "
+    sentence = _ON_DISK if miss.on_disk and miss.verdict == "extended" else _VERDICTS[miss.verdict]
     verdict = Text.assemble(
         (reused, f"bold {BLUE}"),
-        _VERDICTS[miss.verdict].format(shared=miss.shared, where=where),
+        sentence.format(shared=miss.shared, where=where),
         _why_unused(miss),
     )
     if miss.verdict in ("hit", "cold", "between_snapshots", "lost"):

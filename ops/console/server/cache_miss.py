@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from os.path import commonprefix
 
+from msgspec.structs import replace
+
 from tercet.actors.trace import Divergence
 from tercet.model.text.prompt import FIRST_STAND_IN, Prompt
 from tercet.model.text.tokenizer.vocabulary import Vocabulary
@@ -34,9 +36,10 @@ def explain_miss(prompt: Prompt, divergence: Divergence, vocabulary: Vocabulary)
     def miss(verdict: Verdict, common: str, this: str, cached: str) -> CacheMiss:
         in_system = shared < prompt.system_end
         lost = (loss.tokens, loss.cause, loss.request_id) if loss else ()
-        return CacheMiss(
+        found = CacheMiss(
             verdict, position, shared, len(tokens), in_system, common, this, cached, *lost
         )
+        return replace(found, on_disk=divergence.on_disk)
 
     # What is still cached says nothing of a prompt that had been cached for longer.
     if loss and loss.tokens > shared:
@@ -46,7 +49,7 @@ def explain_miss(prompt: Prompt, divergence: Divergence, vocabulary: Vocabulary)
         verdict: Verdict = "hit" if position == shared else "between_snapshots"
         return miss(verdict, decode(before + ours), "", "")
     if not theirs:
-        return miss("extended" if position else "cold", common, this, "")
+        return miss("extended" if shared else "cold", common, this, "")
     if theirs[0] == ours[0]:
         return miss("unusable", decode(before), decode(ours), decode(theirs))
     if not (this and cached):

@@ -3,10 +3,12 @@
 import pytest
 import trio
 
+from tercet.actors.engine.kv_cache.snapshots import SNAPSHOT_INTERVAL
 from tercet.actors.job import Caller
 from tercet.model.protocol import LoadBlock
 from tercet.wire.request import Conversation, Message, Request
 from tests.support.harness import completion, run, scripted_pipeline, text_of
+from tests.support.prompts import assistant, call, conversation, result, system, user
 from tests.support.scripted import TORN, ScriptedWorker
 
 PREAMBLE = "Pack my box with five dozen liquor jugs. " * 4  # 20 blocks and 4 tokens
@@ -76,15 +78,15 @@ def states_on(disk):
 async def test_a_new_conversation_starts_from_the_stored_state_of_its_preamble(
     text, clock, plans_in_flight
 ):
-    disk, system = {}, PREAMBLE * 3
+    disk, rules = {}, PREAMBLE * 3
     async with scripted_pipeline(with_state(text, disk)) as pipeline:
-        system_end = (await pipeline.engine.render(chat(system, "?"), Caller(""))).system_end
-        await run(pipeline, chat(system, "Why? " * 100))
+        system_end = (await pipeline.engine.render(chat(rules, "?"), Caller(""))).system_end
+        await run(pipeline, chat(rules, "Why? " * 100))
     worker = with_state(text, disk, plans_in_flight=plans_in_flight, max_step_tokens=16)
     async with scripted_pipeline(worker) as pipeline:
-        first, again = [await run(pipeline, chat(system, "How?")) for _ in range(2)]
-        stranger = await run(pipeline, chat(system, "How?"), owner="another")
-    assert first[0].warm_tokens == first[-1].usage.cached_tokens == system_end > len(system)
+        first, again = [await run(pipeline, chat(rules, "How?")) for _ in range(2)]
+        stranger = await run(pipeline, chat(rules, "How?"), owner="another")
+    assert first[0].warm_tokens == first[-1].usage.cached_tokens == system_end > len(rules)
     assert again[-1].usage.cached_tokens > system_end
     assert stranger[-1].usage.cached_tokens == 0
 
@@ -152,3 +154,38 @@ async def test_blocks_that_the_disk_was_too_busy_for_are_saved_with_the_next_tur
         worker.forgotten.append(dropped)
         await run(pipeline, completion(PREAMBLE * 2 + "Go on."))
     assert dropped in disk
+
+
+async def test_other_projects_of_an_agent_start_from_what_their_system_texts_share(text, clock):
+    """Each system text ends with its project's path, and each project gets a new server."""
+    disk, preamble, hits = {}, PREAMBLE * 20, []
+    for project in "abc":
+        turns = [f"{preamble}Work in /{project * 300}."]
+        async with scripted_pipeline(with_state(text, disk, max_step_tokens=2048)) as pipeline:
+            for number in range(4):  # The conversation grows until its first states are thinned.
+                turns.append(str(number) * 2500)
+                hits.append((await run(pipeline, chat(*turns)))[-1].usage.cached_tokens)
+                turns.append("Done.")
+    assert hits[4] == SNAPSHOT_INTERVAL
+    assert hits[8] > len(preamble)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_rewind_resumes_at_the_users_latest_message(text, clock, restarts):
+    """That message came with much else, and a long tool loop has followed it."""
+    history = [system("Rules."), user("a" * 2700), assistant("Done."), user("Go on.")]
+    rewound = Request((conversation(*history[:-1], user("No, stop.")),))
+    disk = {} if restarts else None
+    async with scripted_pipeline(with_state(text, disk)) as pipeline:
+        for number in range(12):
+            await run(pipeline, Request((conversation(*history),)))
+            history += [
+                assistant("", call(f"call{number:05}")),
+                result("b" * 700, f"call{number:05}"),
+            ]
+        if not restarts:
+            usage = (await run(pipeline, rewound))[-1].usage
+    if restarts:
+        async with scripted_pipeline(with_state(text, disk)) as pipeline:
+            usage = (await run(pipeline, rewound))[-1].usage
+    assert usage.prompt_tokens - usage.cached_tokens < 30

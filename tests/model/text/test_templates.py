@@ -314,3 +314,12 @@ def test_kimi_results_name_their_calls(name, last):
 def test_a_system_text_that_the_template_would_drop_or_move_joins_the_first_user_turn():
     history = (system("Rules."), user("Go."), assistant("", call(path="a")), result("A"))
     assert "[INST]Rules.\n\nGo.[/INST]" in text_of(NEMO, *history, tools=(READ,))
+
+
+@pytest.mark.parametrize("name", EVERY_MODEL)
+def test_the_users_latest_message_is_found_though_a_result_quotes_it(name):
+    model, earlier = text_model(name), (system("Rules."), user("Go."), assistant("Where?"))
+    loop = assistant("", call(path="a")), result("x" * 2000 + "Go.")
+    prompt = model.render(conversation(*earlier, user("Go."), *loop, tools=(READ,)))
+    rest = model.vocabulary.decode(prompt.tokens[prompt.user_start :])
+    assert rest.startswith("Go.") and rest.count("Go.") == 2

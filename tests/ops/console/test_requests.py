@@ -222,6 +222,21 @@ async def test_why_says_for_whom_a_prefix_was_evicted(text, clock, num_states):
     assert "resumed at token 32, but that was evicted for large." in shown.get()
 
 
+@pytest.mark.parametrize(("num_states", "position"), [(0, 320), (8, 0)])
+async def test_why_says_where_a_prompt_left_one_on_disk(text, clock, num_states, position):
+    disk = {}
+    for ending in "bc":
+        async with watched(ScriptedWorker(text, "", disk=disk, num_states=num_states)) as server:
+            await generate(server, ending, completion("a" * 323 + ending * 99))
+            record = msgspec.convert(await server.ask(ask.Inspect(ending)), Record)
+            recomputed = server.pipeline.engine.statistics().scheduler.recomputed_tokens
+    miss, screen = record.detail.cache, Console(width=200)
+    assert (miss.on_disk, miss.position, recomputed) == (True, position, 320 - position)
+    with screen.capture() as shown:
+        screen.print(cache(record, 200, gateway=False))
+    assert "only on disk, which keeps no text. It ends or differs near token 320." in shown.get()
+
+
 @pytest.mark.parametrize("num_states", [0, 16])
 async def test_a_miss_says_whether_it_is_in_the_system_text(text, clock, num_states):
     async with watched(ScriptedWorker(text, num_states=num_states)) as server:
