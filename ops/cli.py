@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tercet.model.errors import StartupError, first_cause
+from tercet.ops.foreign_flags import explain_foreign_flags
 from tercet.ops.visible import visible
 
 if TYPE_CHECKING:
@@ -22,6 +23,13 @@ _COMMANDS = {
     "serve": (
         "tercet.ops.serve:serve",
         "Serve a model, or stand in front of another engine.",
+        "For example,\n"
+        "  tercet serve                               the default model\n"
+        "  tercet serve model.gguf --kv-disk 10GiB    a file, with its cache on disk\n"
+        "  tercet serve OWNER/NAME:Q4_K_M             a GGUF file on Hugging Face\n"
+        "  tercet serve --host 0.0.0.0 --api-key KEY  for other machines too\n"
+        "  tercet serve --upstream http://HOST/v1     in front of another engine\n"
+        "  tercet serve --config tercet.toml          several models\n\n"
         "Each option is also a TERCET_* variable, and a key of the --config file.",
     ),
     "launch": (
@@ -77,6 +85,7 @@ def cli() -> None:
     _prepare_streams()
     try:
         try:
+            _refuse_foreign_flags(sys.argv[1:])
             create_cli()(_commands_first(sys.argv[1:]))
         finally:
             sys.stdout.flush()  # at exit, Python itself would report a failure
@@ -94,6 +103,13 @@ def cli() -> None:
                 _discard(sys.stdout.fileno())
                 sys.exit(f"tercet: Can't write the output: {error.strerror}.")
         raise
+
+
+def _refuse_foreign_flags(words: list[str]) -> None:
+    """This comes before parsing, which would take `-hf` for `-h` and stop at the first flag."""
+    if words[:1] == ["serve"] and (explanations := explain_foreign_flags(words)):
+        print(*(f"tercet: {each}" for each in explanations), sep="\n", file=sys.stderr)
+        sys.exit(2)
 
 
 def _commands_first(words: list[str]) -> list[str]:

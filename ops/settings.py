@@ -120,27 +120,31 @@ class Settings(BaseSettings):
     )
 
     model: str = DEFAULT_MODEL
-    """A Hugging Face name, a folder, or a GGUF file."""
+    """A Hugging Face name, a folder, a GGUF file, or OWNER/NAME:TAG for a GGUF file on the hub. On
+    the command line it is the first argument."""
     config: Path | None = None
     """A TOML file with any of these settings."""
     host: str = "127.0.0.1"
-    """The address to listen on."""
+    """The address to listen on. Any but loopback needs --api-key or --allow-keyless."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on; 0 takes any that is free."""
     api_key: Key | None = Field(None, repr=False)
-    """The key that clients must send, on every route but /health."""
+    """The key that clients must send, as a bearer token or x-api-key, on every route but /health
+    and the page at /."""
     api_keys: Annotated[dict[str, Key], NoDecode, BeforeValidator(_from_json)] = Field(
         {}, repr=False
     )
-    """More keys, by name, as JSON: {"ann": "secret"}. Each has its own share and stored objects."""
+    """More keys, by name, as a TOML table or JSON: {"ann": "secret"}. Keys take turns, and each has
+    its own prefix cache and stored objects."""
     share_cache: bool = False
     """One prefix cache for all keys, which lets each find out the others' prompts."""
     allow_keyless: bool = False
     """Serve other machines, and any host name, without a key."""
     allowed_origins: Annotated[tuple[str, ...], NoDecode, _listed(_origin)] = ()
-    """The web pages that may call the server, with commas between: http://localhost:3000, or *."""
+    """The web pages that may call the server, by CORS or a WebSocket, with commas between:
+    http://localhost:3000, or *."""
     served_model_name: str | None = None
-    """The model's name in replies, if not MODEL."""
+    """The model's name in replies, if not MODEL. A request may ask for any name."""
     models: Annotated[dict[str, dict[str, Any]], NoDecode, BeforeValidator(_from_json)] = Field(
         {}, repr=False
     )
@@ -154,27 +158,33 @@ class Settings(BaseSettings):
     lora: str | None = None
     """A LoRA adapter to apply: a PEFT folder, its Hugging Face name, or a GGUF file."""
     quantize: Quantize = "auto"
-    """auto is int8 with the native CPU kernels; int4 is less exact; none keeps what is stored."""
+    """auto is int8 with the native CPU kernels, and otherwise none, which keeps the checkpoint's
+    precision. int4 is smaller, decodes faster and is much less exact."""
     dtype: Dtype = "auto"
-    """The precision of unquantized weights and of their KV; on a CPU, with --quantize none."""
+    """The precision of unquantized weights and of their KV, float32 or bfloat16; on a CPU, with
+    --quantize none."""
     kv_dtype: KvDtype = "auto"
     """int8 halves the KV's memory, and is a little less exact; only with the native CPU kernels."""
     device: Device = "auto"
-    """Where the model runs: auto takes a GPU if there is one, and cuda means AMD's too."""
+    """Where the model runs: cpu, or cuda for an NVIDIA or AMD GPU; auto takes a GPU if it can."""
     tensor_parallel: int = Field(1, ge=1, le=64)
     """Split the model over this many GPUs, or processes on a CPU."""
     threads: PositiveInt | None = None
-    """Compute threads; by default, one for each physical core that the server may use."""
+    """Compute threads, which ranks share; by default, one for each physical core within the
+    affinity mask and the cgroup's quota."""
     context_length: PositiveInt | None = None
-    """The most tokens in a prompt and its reply; by default the model's, if KV memory holds it."""
+    """The most tokens in a prompt and its reply; by default the model's. It is reduced if KV
+    memory can't hold it, and start-up says so."""
     kv_memory: Annotated[ByteSize, Field(gt=0)] | None = None
-    """The most memory for KV, such as 4GiB, for each rank; a CPU touches it only when used."""
+    """The most memory for KV, such as 4GiB, for each rank; by default, a share of what is free. A
+    CPU touches it only when it is used."""
     kv_disk: ByteSize = Field(ByteSize(0), ge=0)
     """Keep up to this much of the prefix cache on disk, such as 10GiB, to outlive a restart."""
     idle_prefill: bool = True
     """While idle, compute a reply in the form that the next turn will send it back."""
     cache_dir: Location = Field(default_factory=lambda: user_cache_path("tercet"))
-    """Where quantized weights and the disk's prefix cache go; by default in ~/.cache."""
+    """Where quantized weights and the disk's prefix cache go; by default ~/.cache/tercet. It is
+    safe to delete."""
     speculate: bool = True
     """Speculative decoding: verify several draft tokens in a step, where that saves time."""
     draft_model: str | None = None
@@ -188,7 +198,8 @@ class Settings(BaseSettings):
     image_size: int | None = Field(None, gt=0, le=4096)
     """Scale each image's longer side to this many pixels, if not the model's; less is quicker."""
     image_hosts: Annotated[tuple[str, ...], NoDecode, _listed(_host)] = ()
-    """The hosts that images may be fetched from, with commas between: *.example.com,store:9000."""
+    """The hosts that images may be fetched from, with commas between: *.example.com,store:9000.
+    With none, only data URLs work."""
     defaults: Annotated[OperatorDefaults, NoDecode, BeforeValidator(_from_json)] = (
         OperatorDefaults()
     )
@@ -210,7 +221,8 @@ class Settings(BaseSettings):
     upstream_timeout: PositiveFloat = 600.0
     """Seconds of silence from the upstream after which a request fails."""
     role: Literal["both", "prefill", "decode"] = "both"
-    """Behind a disaggregating router: compute prompts for other replicas, or take theirs."""
+    """Behind a disaggregating router: prefill computes prompts for other replicas, and decode takes
+    theirs."""
     peers: Annotated[tuple[str, ...], NoDecode, _listed(_peer)] = ()
     """For --role decode: the prefill replicas' URLs, with commas between."""
     peer_secret: Secret | None = Field(None, repr=False)
@@ -218,13 +230,13 @@ class Settings(BaseSettings):
     kv_hold: PositiveFloat = 60.0
     """For --role prefill: seconds for which a prompt's KV waits for its decode replica."""
     max_running: PositiveInt = _LIMITS.max_running
-    """The most replies that are computed at once."""
+    """The most replies that are computed at once. Each of a request's n choices counts."""
     max_waiting: PositiveInt = _LIMITS.max_waiting
-    """The most replies that may queue; past it, a request gets a 429."""
+    """The most replies that may queue; past it, a request gets a 429 with Retry-After."""
     max_sockets: PositiveInt = 1024
     """The most WebSockets that one key may have open; past it, a handshake gets a 429."""
     data_dir: Location = Field(default_factory=lambda: user_data_path("tercet"))
-    """Where files, batches and responses are stored; by default in ~/.local/share."""
+    """Where files, batches and responses are stored; by default ~/.local/share/tercet."""
     database: str | None = Field(None, repr=False)
     """A PostgreSQL URL to store them in instead, which replicas can share."""
     storage_quota: Annotated[ByteSize, Field(gt=0)] = Field("10GiB", validate_default=True)
@@ -238,16 +250,17 @@ class Settings(BaseSettings):
     batch_max_tokens: PositiveInt = _BATCH_LIMITS.max_tokens
     """The output limit for a batch's request that names none."""
     keep_alive: PositiveFloat = 10.0
-    """Seconds of silence after which a stream gets a keep-alive."""
+    """Seconds of silence after which a stream gets a keep-alive. Claude Code needs 20 or less."""
     step_timeout: PositiveFloat = 120.0
     """Seconds after which a step is taken to hang, and the worker is replaced. A load may make no
     progress for as long, or for 120 if that is more."""
     drain_timeout: float = Field(30.0, ge=0)
     """Seconds that running requests get to finish after SIGTERM or SIGHUP."""
     log_format: LogFormat = "plain"
-    """plain, or one JSON object a line."""
+    """plain, or json for one object a line."""
     log_level: LogLevel = "info"
-    """debug adds /health and /metrics, and exceptions' messages, which may quote a prompt."""
+    """debug, info, warning or error. debug adds /health and /metrics, and exceptions' messages,
+    which may quote a prompt."""
     console: bool = True
     """Let `tercet console` attach, by a Unix socket that only this user can open."""
     console_dir: Location | None = None
@@ -255,7 +268,8 @@ class Settings(BaseSettings):
     console_history: ByteSize = Field(
         default_factory=lambda given: ByteSize((16 if given.get("upstream") else 64) * 2**20), ge=0
     )
-    """Memory for the console's finished requests: 64MiB, or 16MiB in a gateway; 0 keeps none."""
+    """Memory for the console's finished requests, prompts included: 64MiB, or 16MiB in a gateway;
+    0 keeps none."""
     console_capture: Location | None = None
     """A folder in which to keep finished requests too, prompts included, across restarts."""
     console_capture_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(256 * 2**20)

@@ -15,6 +15,9 @@ from tercet.model.errors import StartupError
 from tercet.ops import cli
 from tercet.ops.console.command import app as console
 from tercet.ops.console.oneshot import Options
+from tercet.ops.foreign_flags import POINTERS, explain_foreign_flags
+from tercet.ops.settings import Settings
+from tests.support import generated_docs
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = {"launch": "agents", "batch": "batches", "bench": "bench", "chat": "websocket"}
@@ -39,6 +42,41 @@ def test_each_command_and_flag_of_the_console_is_in_its_page():
         assert re.search(f"`{name}[ `]", page), name
         flags = set(re.findall(r"--[a-z][\w-]*", help_of("console", name)))
         assert {"--json"} <= flags <= set(re.findall(r"--[\w-]+", page))
+
+
+def test_serves_help_begins_with_examples_and_the_common_options():
+    text = help_of("serve")
+    order = ["\n  tercet serve model.gguf", "Common", "--context-length", "Access", "--api-keys"]
+    places = [text.index(each) for each in order]
+    assert places == sorted(places)
+    assert all(name.replace("_", "-") in text.lower() for name in Settings.model_fields)
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("-hf a/b -c 4096 -ngl 99", ["OWNER/NAME:Q4_K_M", "--context-length", "--device"]),
+        ("a/b --max-model-len=4096 --port 1", ["vLLM's flag. Use `--context-length`"]),
+    ],
+)
+def test_other_servers_flags_get_pointers_to_ours(monkeypatch, capsys, line, advice):
+    monkeypatch.setattr(sys, "argv", ["tercet", "serve", *line.split()])
+    with pytest.raises(SystemExit, match="2"):
+        cli.cli()
+    lines = capsys.readouterr().err.splitlines()
+    assert all(wanted in line for wanted, line in zip(advice, lines, strict=True))
+
+
+def test_pointers_hide_no_flag_of_ours_and_name_only_ours():
+    ours = {f"--{name.replace('_', '-')}" for name in Settings.model_fields} - {"--model"}
+    assert explain_foreign_flags([*ours, "-h", "--command", "llama-server -m a", "--", "-c"]) == []
+    assert {flag for each in POINTERS for flag in re.findall(r"--[\w-]+", each.advice)} <= ours
+
+
+@pytest.mark.parametrize("name", generated_docs.PARTS)
+def test_the_generated_tables_are_current(name):
+    is_current = (DOCS / name).read_text() == generated_docs.regenerated(name)
+    assert is_current, "run `python -m tests.support.generated_docs`"
 
 
 @pytest.fixture

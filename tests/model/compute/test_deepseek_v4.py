@@ -198,7 +198,7 @@ class Operators(TorchDispatchMode):
 @pytest.mark.parametrize("count", [1, 9])
 def test_more_sequences_take_no_more_operators(published, count):
     network = build(published)
-    network.allocate_kv(24, 24)
+    network.allocate_kv(60, 60)
 
     def operators(sequences):
         chunks = [(random_tokens(count, n), 128 - count, [n]) for n in range(sequences)]
@@ -206,7 +206,8 @@ def test_more_sequences_take_no_more_operators(published, count):
             run(network, chunks, range(sequences))
         return seen.count
 
-    assert operators(24) - operators(12) < 12  # not even one for each sequence
+    # The reference loops over the chosen experts, but there is not one operator for each sequence.
+    assert operators(60) - operators(12) < 48
 
 
 def test_working_memory_does_not_grow_with_the_context(published, monkeypatch):
