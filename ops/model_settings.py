@@ -18,13 +18,14 @@ from tercet.ops.settings import Settings
 
 _SOURCES = {"model", "upstream", "command"}
 _OWN = _SOURCES | {
-    *("lora", "draft_model", "format", "chat_template", "context_length", "image_size"),
+    *("lora", "draft_model", "format", "chat_template", "context_length", "image_size", "mmproj"),
     *("upstream_api", "upstream_api_key", "upstream_model", "upstream_timeout"),
 }
 _INHERITED = {
     *("engine", "quantize", "dtype", "kv_dtype", "device", "tensor_parallel", "threads"),
     *("kv_memory", "kv_disk", "idle_prefill", "cache_dir", "speculate", "tool_aliases"),
-    *("image_hosts", "defaults", "max_running", "max_waiting", "step_timeout", "unload_after"),
+    *("images", "image_hosts", "defaults", "max_running", "max_waiting", "step_timeout"),
+    "unload_after",
 }
 _TABLE_KEYS = _OWN | _INHERITED | {"aliases"}
 
@@ -78,6 +79,10 @@ def check_engine_settings(settings: Settings) -> None:
         raise StartupError("--draft-model can't draft for another engine: use that engine's flag.")
     if settings.draft_model and not settings.speculate:
         raise StartupError("--draft-model has no use with --no-speculate: leave one of them out.")
+    if settings.mmproj and given:
+        raise StartupError(f"--mmproj is for Tercet's own engine, so not for --{given[0]}.")
+    if settings.mmproj and not settings.images:
+        raise StartupError("--mmproj and --no-images contradict each other: give only one.")
 
 
 def _tables(settings: Settings) -> dict[str, dict[str, Any]]:

@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import trio
 from msgspec import structs
@@ -79,7 +78,7 @@ class ModelPreparer:
     def _local(self, settings: Settings, served: ServedModel) -> PreparedModel:
         config = self._load_config(settings)
         worker = config.worker_config
-        checkpoint = Checkpoint(Path(worker.checkpoint), served.name)
+        checkpoint = Checkpoint.for_worker(worker, served.name)
         hardware = self._detect_hardware(worker)
         share = plan_share(worker, checkpoint, hardware)
         logger.info(

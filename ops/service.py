@@ -24,7 +24,7 @@ from tercet.actors.ingress.sockets.routes import SocketRoutes
 from tercet.actors.ingress.stored import stored_routes
 from tercet.actors.pipeline import Engine, Pipeline
 from tercet.actors.pool.engine import PoolPipeline, open_pool
-from tercet.model.checkpoint.checkpoint import Checkpoint
+from tercet.model.checkpoint.checkpoint import NO_IMAGES, Checkpoint, ImageSettings
 from tercet.model.checkpoint.companions import check_draft_model
 from tercet.model.checkpoint.fetch import fetch_checkpoint
 from tercet.model.checkpoint.lora.fetch import fetch_adapter
@@ -66,19 +66,25 @@ def load_engine_config(settings: Settings) -> EngineConfig:
         kv_disk_dir=str(settings.kv_disk_dir),
         weights_dir=str(settings.weights_dir),
         lora=str(fetch_adapter(settings.lora)) if settings.lora else "",
+        image_size=settings.image_size,
     )
     if settings.draft_model:  # It comes first, so that the model's memory plan can count it.
-        draft = fetch_checkpoint(settings.draft_model, partial(check_fit, worker_config))
+        draft = fetch_checkpoint(
+            settings.draft_model, partial(check_fit, worker_config), images=NO_IMAGES
+        )
         worker_config = replace(worker_config, draft_model=str(draft.path))
 
     def load_text(checkpoint: Checkpoint) -> TextModel:
         check_draft_model(checkpoint, worker_config)
+        if fault := checkpoint.vision_fault:
+            logger.warning("This model will read only text. Its vision encoder: %s.", fault)
         return TextModel.load(
             checkpoint,
             format=settings.format,
             chat_template=settings.chat_template,
             tool_aliases=settings.tool_aliases,
             image_size=settings.image_size,
+            takes_images=checkpoint.takes_images,
         )
 
     text: TextModel | None = None
@@ -88,13 +94,18 @@ def load_engine_config(settings: Settings) -> EngineConfig:
         check_fit(worker_config, checkpoint)
         text = load_text(checkpoint)  # A bad tokenizer or template is a refusal too.
 
-    checkpoint = fetch_checkpoint(model, preflight, partial(free_memory, worker_config))
+    images = ImageSettings(settings.images, settings.image_size, settings.mmproj or "")
+    checkpoint = fetch_checkpoint(
+        model, preflight, partial(free_memory, worker_config), images=images
+    )
     text = text or load_text(checkpoint)
     worker_config = replace(
         worker_config,
         checkpoint=str(checkpoint.path),
         stop_tokens=tuple(text.stop_tokens),
         marker_tokens=text.marker_tokens,
+        images=text.tiling is not None,
+        mmproj=checkpoint.images.mmproj,
     )
     sampling = (
         settings.defaults.as_sampling(),

@@ -195,6 +195,10 @@ class Settings(BaseSettings):
     """A Jinja file to use instead of the model's template."""
     tool_aliases: bool = True
     """Map a DeepSeek model's near misses for a shell tool's name and keys to the declared ones."""
+    images: bool = True
+    """Load the model's vision encoder, if it has one; without it, the model reads only text."""
+    mmproj: str | None = None
+    """A GGUF model's vision encoder, if not the one beside it: a path, or its name on the hub."""
     image_size: int | None = Field(None, gt=0, le=4096)
     """Scale each image's longer side to this many pixels, if not the model's; less is quicker."""
     image_hosts: Annotated[tuple[str, ...], NoDecode, _listed(_host)] = ()

@@ -5,23 +5,40 @@ names the file. Settings have the keys that transformers gives them, in a GGUF m
 """
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 from tokenizers import Tokenizer
 
+from tercet.model.checkpoint.gguf.mmproj import Mmproj
 from tercet.model.checkpoint.gguf.model import GgufModel
+from tercet.model.checkpoint.gguf.parts import read_local_header
 from tercet.model.checkpoint.gguf.tensors import GgufTensors
 from tercet.model.checkpoint.identity import weights_hash
 from tercet.model.checkpoint.safetensors_model import SafetensorsModel
 from tercet.model.checkpoint.tensors import TensorIndex
 from tercet.model.checkpoint.text_files import TemplateSources
-from tercet.model.specs.spec import ModelSpec
+from tercet.model.errors import StartupError
+from tercet.model.protocol import WorkerConfig
+from tercet.model.specs.config_fields import UnusableConfig
+from tercet.model.specs.families import qwen_vision
+from tercet.model.specs.spec import ModelSpec, tensors_in
+from tercet.model.specs.tensors import Scope
 
 logger = logging.getLogger("tercet")
+
+
+@dataclass(frozen=True, slots=True)
+class ImageSettings:
+    enabled: bool = True  # Otherwise the vision encoder is left out.
+    size: int | None = None  # the operator's limit on an image's longer side
+    mmproj: str = ""  # the file that has a GGUF model's vision encoder
+
+
+DEFAULT_IMAGES, NO_IMAGES = ImageSettings(), ImageSettings(enabled=False)
 
 
 @dataclass(frozen=True)
@@ -30,11 +47,21 @@ class Checkpoint:
     name: str = "The model"  # as the operator knows it
     # Given only where the files have been opened already, or are still on the hub.
     opened: SafetensorsModel | GgufModel | None = field(default=None, compare=False)
+    images: ImageSettings = DEFAULT_IMAGES
+
+    @classmethod
+    def for_worker(cls, config: WorkerConfig, name: str = "The model") -> Self:
+        images = ImageSettings(config.images, config.image_size, config.mmproj)
+        return cls(Path(config.checkpoint), name, images=images)
 
     @cached_property
     def _files(self) -> SafetensorsModel | GgufModel:
-        kind = GgufModel if self.path.is_file() else SafetensorsModel
-        return self.opened or kind(self.path)
+        if self.opened or not self.path.is_file():
+            return self.opened or SafetensorsModel(self.path)
+        model, mmproj = GgufModel(self.path), Path(self.images.mmproj)
+        if not (self.images.enabled and self.images.mmproj):
+            return model
+        return model.with_mmproj(Mmproj(mmproj, read_local_header(mmproj)))
 
     @property
     def folder(self) -> Path:
@@ -94,7 +121,34 @@ class Checkpoint:
 
     @property
     def spec(self) -> ModelSpec:
-        return self._files.spec
+        return self._spec_and_vision_fault[0]
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether a vision encoder that the config states is to be loaded, and can be."""
+        is_optional = qwen_vision.states_encoder(self.config)
+        return self.images.enabled and not (is_optional and self.spec.vision_encoder is None)
+
+    @property
+    def vision_fault(self) -> str | None:
+        """Why an optional vision encoder was left out of `spec`, though its weights are here."""
+        return self._spec_and_vision_fault[1] if qwen_vision.states_encoder(self.config) else None
+
+    @cached_property
+    def _spec_and_vision_fault(self) -> tuple[ModelSpec, str | None]:
+        spec = self._files.spec
+        if not self.images.enabled:
+            return replace(spec, vision_encoder=None), None
+        if not qwen_vision.has_weights(root := Scope(self.tensors)):
+            return spec, None
+        try:
+            whole = qwen_vision.with_encoder(spec, self.config, root, self.images.size)
+            for tensor in tensors_in(whole.vision_encoder):
+                self.tensors.locate(tensor)
+        except StartupError as error:
+            cause = error.cause if isinstance(error, UnusableConfig) else str(error)
+            return spec, cause.removesuffix(".")
+        return whole, None
 
     def identity(self, *, any_copy: bool = False) -> bytes:
         """As `identity.weights_identity`."""

@@ -7,7 +7,7 @@ The first two were asked for, so they work or are refused. The head is loaded on
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tercet.model.checkpoint.checkpoint import Checkpoint
+from tercet.model.checkpoint.checkpoint import NO_IMAGES, Checkpoint
 from tercet.model.checkpoint.lora.adapter import open_adapter
 from tercet.model.errors import StartupError
 from tercet.model.protocol import Note, WorkerConfig
@@ -74,7 +74,7 @@ def checked_mtp_head(checkpoint: Checkpoint) -> MtpHeadSpec | None:
 
 
 def open_draft_model(config: WorkerConfig) -> Checkpoint | None:
-    return Checkpoint(Path(config.draft_model)) if config.draft_model else None
+    return Checkpoint(Path(config.draft_model), images=NO_IMAGES) if config.draft_model else None
 
 
 def check_draft_model(model: Checkpoint, config: WorkerConfig) -> None:

@@ -6,10 +6,11 @@ that is whole in the cache is used as it is, with no network call, so it never c
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from tercet.model.checkpoint import hub, pooling_files, text_files
-from tercet.model.checkpoint.checkpoint import Checkpoint
+from tercet.model.checkpoint.checkpoint import DEFAULT_IMAGES, Checkpoint, ImageSettings
 from tercet.model.checkpoint.entries import TensorEntry
 from tercet.model.checkpoint.fetch_gguf import (
     FreeMemory,
@@ -18,7 +19,9 @@ from tercet.model.checkpoint.fetch_gguf import (
     download_gguf,
     fetch_unread_gguf,
     open_gguf,
+    with_cached_mmproj,
 )
+from tercet.model.checkpoint.fetch_mmproj import with_local_mmproj
 from tercet.model.checkpoint.folder import (
     QUANTIZATION_FILES,
     WEIGHT_INDEX,
@@ -54,6 +57,7 @@ def fetch_checkpoint(
     free_memory: FreeMemory = lambda: None,
     *,
     without_headers: Preflight | None = None,
+    images: ImageSettings = DEFAULT_IMAGES,
 ) -> Checkpoint:
     """Blocks, for minutes if it downloads. Its thread can be abandoned at any point.
 
@@ -61,7 +65,9 @@ def fetch_checkpoint(
     can't be read, `without_headers` is called in its place. `free_memory` is called only if there
     are several quantizations to choose from.
     """
-    return _fetch(model, preflight, free_memory, weights=True, without_headers=without_headers)
+    return _fetch(
+        model, preflight, free_memory, weights=True, without_headers=without_headers, images=images
+    )
 
 
 def fetch_text_side(model: str) -> Checkpoint:
@@ -95,38 +101,51 @@ def _fetch(
     *,
     weights: bool,
     without_headers: Preflight | None = None,
+    images: ImageSettings = DEFAULT_IMAGES,
 ) -> Checkpoint:
     with opening(model):
         gguf = _local_gguf(model, weights)
         folder = None if gguf else _local_folder(model)
         files = {path.name for path in folder.iterdir()} if folder else set()
     if gguf:
-        return open_gguf(gguf, None, weights=weights)
+        checkpoint = open_gguf(gguf, None, weights=weights)
+        with opening(model):
+            return with_local_mmproj(checkpoint, images) if weights else checkpoint
+
+    def with_images(checkpoint: Checkpoint) -> Checkpoint:
+        if images.mmproj:
+            raise StartupError(
+                f"--mmproj is for a GGUF model, and {model} is not one: leave it out."
+            )
+        return replace(checkpoint, images=images)
+
     if folder:
-        return _assemble(folder.name, folder, files, lambda paths: None, weights)
+        return with_images(_assemble(folder.name, folder, files, lambda paths: None, weights))
     hub_model = hub.HubModel.parse(model)
     if hub_model.quantization is None:
         with suppress(_NotCached):
-            return _from_cache(hub_model, weights)
+            return with_images(_from_cache(hub_model, weights))
     if cached := cached_gguf(hub_model, weights, free_memory):
-        return cached
+        if ready := with_cached_mmproj(cached, hub_model, images) if weights else cached:
+            return ready
+        hub_model = hub.HubModel.parse(cached.name)  # Only its mmproj is to be downloaded.
     repository = hub.Repository(hub_model)
     if hub_model.quantization or _gguf_models(repository.files, weights):
-        return download_gguf(hub_model, repository, weights, preflight, free_memory)
+        return download_gguf(hub_model, repository, weights, preflight, free_memory, images)
+    name, folder = str(hub_model), repository.folder
 
     def download(paths: Iterable[str]) -> None:
         paths = list(paths)
         shards = [path for path in paths if path.endswith(".safetensors")]
         lacking = not all((repository.folder / shard).is_file() for shard in shards)
-        name, folder = str(hub_model), repository.folder
         if preflight and lacking and (tensors := repository.tensors(shards)):
             entries = [TensorEntry.of(Path(name), *each) for each in tensors.items()]
-            preflight(Checkpoint(folder, name, SafetensorsModel(folder, entries)))
+            preflight(with_images(Checkpoint(folder, name, SafetensorsModel(folder, entries))))
         elif without_headers and lacking:
             without_headers(Checkpoint(folder, name))
         repository.download(paths)
 
-    return _assemble(str(hub_model), repository.folder, repository.files, download, weights)
+    return with_images(_assemble(name, folder, repository.files, download, weights))
 
 
 @contextmanager

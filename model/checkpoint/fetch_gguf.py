@@ -16,7 +16,8 @@ from pathlib import Path
 import msgspec
 
 from tercet.model.checkpoint import hub
-from tercet.model.checkpoint.checkpoint import Checkpoint
+from tercet.model.checkpoint.checkpoint import Checkpoint, ImageSettings
+from tercet.model.checkpoint.fetch_mmproj import wants_mmproj, with_mmproj
 from tercet.model.checkpoint.folder import WEIGHT_INDEX, WHOLE_WEIGHTS
 from tercet.model.checkpoint.gguf.header import GgufError, GgufHeader, read_header
 from tercet.model.checkpoint.gguf.model import GgufModel
@@ -24,6 +25,7 @@ from tercet.model.checkpoint.gguf.parts import ReadHeader
 from tercet.model.checkpoint.gguf.quantizations import (
     Quantization,
     label,
+    list_mmprojs,
     list_quantizations,
     matching,
 )
@@ -63,6 +65,22 @@ def cached_gguf(model: hub.HubModel, weights: bool, free_memory: FreeMemory) -> 
     return None
 
 
+def with_cached_mmproj(
+    cached: Checkpoint, model: hub.HubModel, images: ImageSettings
+) -> Checkpoint | None:
+    """None if the operator has named a file that can only be on the hub. Uses no network."""
+    snapshot = _cached_snapshot(model)
+    assert snapshot is not None
+    (folder, listed), named = snapshot, images.mmproj
+    sizes = _sizes(folder)
+    if images.enabled and named and not (named in sizes or Path(named).expanduser().is_file()):
+        return None
+    offered = list_mmprojs(dict.fromkeys(listed, 0), cached.path.relative_to(folder).as_posix())
+    if offered and sizes.keys().isdisjoint(offered) and wants_mmproj(cached, images):
+        logger.info("For images, start once with --mmproj %s, which downloads it.", offered[0])
+    return with_mmproj(cached, images, folder, sizes)
+
+
 def fetch_unread_gguf(model: hub.HubModel, free_memory: FreeMemory) -> tuple[Path, str]:
     """The first file and the name of a model for another engine, so nothing in it is refused."""
     for path, name, _ in _cached_files(model, True, free_memory):
@@ -81,17 +99,13 @@ def _cached_files(
     model: hub.HubModel, weights: bool, free_memory: FreeMemory
 ) -> Iterator[tuple[Path, str, bool]]:
     """Each first file that would do, with the model's name, and whether it is only a header."""
-    if (snapshot := hub.cached_snapshot(model)) is None:
+    if (snapshot := _cached_snapshot(model)) is None:
         return
     folder, listed = snapshot
-    with suppress(OSError, msgspec.DecodeError):  # Another tool may have filled the cache.
-        saved = (_headers_folder(folder) / _FILE_LIST).read_bytes()
-        listed |= msgspec.msgpack.decode(saved, type=set[str])
     if model.quantization is None and not listed.isdisjoint((WHOLE_WEIGHTS, WEIGHT_INDEX)):
         return
     for source in (folder,) if weights else (folder, _headers_folder(folder)):
-        files = (path for path in source.rglob("*") if path.is_file())
-        sizes = {path.relative_to(source).as_posix(): path.stat().st_size for path in files}
+        sizes = _sizes(source)
         whole = [each for each in list_quantizations(sizes) if each.is_whole]
         offered = list_quantizations(dict.fromkeys(listed, 0) | sizes)
         if model.quantization:
@@ -102,14 +116,32 @@ def _cached_files(
             yield source / chosen.parts[0], name, source != folder
 
 
+def _cached_snapshot(model: hub.HubModel) -> tuple[Path, set[str]] | None:
+    """With the paths of all the repository's files, as far as they are known."""
+    if (snapshot := hub.cached_snapshot(model)) is None:
+        return None
+    folder, listed = snapshot
+    with suppress(OSError, msgspec.DecodeError):  # Another tool may have filled the cache.
+        saved = (_headers_folder(folder) / _FILE_LIST).read_bytes()
+        listed |= msgspec.msgpack.decode(saved, type=set[str])
+    return folder, listed
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+
+
 def download_gguf(
     model: hub.HubModel,
     repository: hub.Repository,
     weights: bool,
     preflight: Preflight | None,
     free_memory: FreeMemory,
+    images: ImageSettings,
 ) -> Checkpoint:
-    offered = list_quantizations({path: file.size for path, file in repository.files.items()})
+    sizes = {path: file.size for path, file in repository.files.items()}
+    offered = list_quantizations(sizes)
     chosen, name = _choose(model, offered, offered, free_memory, weights, "on the hub")
     folder = repository.folder
 
@@ -123,6 +155,8 @@ def download_gguf(
 
     first = folder / chosen.parts[0]
     on_the_hub = open_gguf(first, name, weights=weights, read_header=read_remote_header)
+    if weights:
+        on_the_hub = with_mmproj(on_the_hub, images, folder, sizes, read_remote_header)
     if preflight:
         preflight(on_the_hub)
     _record_files(repository, offered)
@@ -130,13 +164,19 @@ def download_gguf(
         for part in chosen.parts:
             _save(_headers_folder(folder) / part, read_remote_header(folder / part))
         return on_the_hub
+    # The encoder comes first, since a model that is whole in the cache is used as it is.
+    if mmproj := [path for path in sizes if str(folder / path) == on_the_hub.images.mmproj]:
+        repository.download(mmproj)
     repository.download(chosen.parts)
-    return open_gguf(first, name, weights=True)
+    downloaded = Checkpoint(first, name, images=on_the_hub.images)
+    _ = downloaded.spec  # for its refusals
+    return downloaded
 
 
 def _record_files(repository: hub.Repository, offered: Sequence[Quantization]) -> None:
     # The revision is about to name this commit, which must not lose what an earlier one had.
-    repository.link_downloaded(part for each in offered if each.is_whole for part in each.parts)
+    parts = (part for each in offered if each.is_whole for part in each.parts)
+    repository.link_downloaded([*parts, *list_mmprojs(dict.fromkeys(repository.files, 0))])
     _save(_headers_folder(repository.folder) / _FILE_LIST, list(repository.files))
 
 

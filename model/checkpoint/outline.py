@@ -5,6 +5,7 @@ Without them, the config alone gives an estimate.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,10 +15,12 @@ from tercet.model.checkpoint.checkpoint import Checkpoint
 from tercet.model.checkpoint.fetch import fetch_checkpoint, opening
 from tercet.model.checkpoint.fetch_gguf import FreeMemory
 from tercet.model.checkpoint.gguf.parts import is_gguf
-from tercet.model.specs.families import read_spec
+from tercet.model.errors import StartupError
+from tercet.model.specs.families import qwen_vision, read_spec
 from tercet.model.specs.memory import TensorStorage
 from tercet.model.specs.spec import ModelSpec
 from tercet.model.specs.stated_storage import StatedStorage
+from tercet.model.specs.tensors import Scope
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,4 +72,7 @@ def _from_headers(checkpoint: Checkpoint) -> Outline:
 
 
 def _from_config(name: str, config: Mapping[str, Any]) -> Outline:
-    return Outline(name, read_spec(config), StatedStorage(config))
+    spec = read_spec(config)
+    with suppress(StartupError):  # The model would be served without that vision encoder.
+        spec = qwen_vision.with_encoder(spec, config, Scope())
+    return Outline(name, spec, StatedStorage(config))

@@ -6,6 +6,8 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
+from tercet.model.protocol import Tile
+
 
 @dataclass(frozen=True, slots=True)
 class ForwardBatch:
@@ -80,8 +82,13 @@ EncoderRun = Generator[None, None, Tensor]
 class SupportsMultimodal(Protocol):
     """The extra interface of a network that takes images."""
 
-    tile_bytes: int
-    tile_tokens: int
+    max_tile_tokens: int
 
-    def encode(self, pixels: bytes) -> EncoderRun:
-        """Yields wherever it may be paused or dropped, and returns [tile_tokens, hidden]."""
+    def takes(self, tile: Tile) -> bool:
+        """Whether the tile has a size and a shape that the vision encoder can take."""
+
+    def largest_tile(self) -> Tile:
+        """A blank one, with which to measure the encoder's memory."""
+
+    def encode(self, tile: Tile) -> EncoderRun:
+        """Yields wherever it may be paused or dropped, and returns [tile.tokens, hidden]."""

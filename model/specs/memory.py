@@ -16,6 +16,7 @@ import msgspec
 from tercet.model.errors import StartupError
 from tercet.model.protocol import Device, Quantize, WorkerConfig
 from tercet.model.specs.cache_layout import CacheLayout, lay_out_caches
+from tercet.model.specs.encoder_memory import image_working_space
 from tercet.model.specs.gpu_support import require_gpu_kernels
 from tercet.model.specs.kv_pool import (
     GPU_LEAST_STEP_TOKENS,
@@ -74,17 +75,19 @@ class MemoryPlan:
     ranks: int = 1
     gpus: int = 0  # that the machine has, if the weights go to GPUs
     caches: CacheLayout | None = None
+    image_space: int = 0  # working space for the vision encoder
+    encoder_weights: int = 0  # which `weights` includes
     expert_layers_in_ram: int = 0  # the first MoE layers, whose experts `weights` leaves out
     experts_in_ram: int = 0
 
     @property
     def spare(self) -> int:
         """What is left for KV and state."""
-        return self.free - self._loaded
+        return self.free - self._loaded - self.image_space
 
     @property
     def needed(self) -> int:
-        return self._loaded + _LEAST_KV + LEAST_STATES * self.state
+        return self._loaded + self.image_space + _LEAST_KV + LEAST_STATES * self.state
 
     @property
     def fits(self) -> bool:
@@ -167,7 +170,8 @@ def memory_planner(
         caches = lay_out_caches(shards[0], precision.kv_bytes, precision.kv_element_bytes)
         free = hardware.gpu_memory if gpus else hardware.memory // ranks
         weights = companion_bytes + max(weight_bytes(each, storage, precision) for each in shards)
-        plan = MemoryPlan(weights, caches.slot.size, free, ranks, gpus, caches)
+        images = image_working_space(spec), weight_bytes(spec.vision_encoder, storage, precision)
+        plan = MemoryPlan(weights, caches.slot.size, free, ranks, gpus, caches, *images)
         if not gpus or hardware.is_unified or not hardware.has_cpu_kernels:
             return plan
         on_cpu = precision_on(cpu, quantize=quantize)
@@ -260,6 +264,8 @@ def remedies(
     is_quantized: bool,
 ) -> Iterator[str]:
     """A setting is suggested only once its own plan has been seen to fit."""
+    if (text_only := asked.needed - asked.image_space - asked.encoder_weights) <= asked.free:
+        yield f"--no-images, in {in_units(text_only)}"
     choices: list[Quantize] = ["auto", "int8", "int4"]
     for quantize in choices[1:] if asked.gpus else ():
         if (smaller := plan_for(config.device, quantize, asked.ranks)).fits:

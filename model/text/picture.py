@@ -26,7 +26,7 @@ class Downloaded(Image):
 
 @dataclass(frozen=True, slots=True)
 class Grid:
-    """How an image is cut into tiles. A last tile, after the grid's, shows the whole image."""
+    """How an image is cut into tiles. A last tile, after any in the grid, shows the whole image."""
 
     size: tuple[int, int]  # the width and height that the image is scaled to first
     columns: int = 0

@@ -8,6 +8,7 @@ A `TextModel` doesn't change once loaded, so any number of threads may render at
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -15,10 +16,13 @@ from tercet.model.checkpoint.checkpoint import Checkpoint
 from tercet.model.checkpoint.folder import read_text
 from tercet.model.checkpoint.text_files import TemplateSources
 from tercet.model.errors import StartupError
+from tercet.model.specs.families import idefics3, qwen_vision
 from tercet.model.specs.pooling import read_pooling
 from tercet.model.text.constraints import marker_tokens
 from tercet.model.text.format_detection import best_format, named_format, round_trip
 from tercet.model.text.images import marks
+from tercet.model.text.images.idefics3 import Idefics3Tiling
+from tercet.model.text.images.qwen import QwenTiling
 from tercet.model.text.images.tiling import Tiling
 from tercet.model.text.infill import (
     infill_markers,
@@ -101,15 +105,19 @@ class TextModel:
         chat_template: Path | None = None,
         tool_aliases: bool = True,
         image_size: int | None = None,
+        takes_images: bool = True,
     ) -> Self:
+        """Without `takes_images`, a model that has a vision encoder reads only text."""
         if format is not None and format not in TOOL_FORMATS:
             raise StartupError(f"Unknown format {format!r}: choose from {', '.join(TOOL_FORMATS)}.")
         pooling = read_pooling(checkpoint.config)
         vocabulary = Vocabulary(checkpoint.tokenizer(), allows_word_piece=pooling is not None)
         templates = _templates(checkpoint, chat_template)
         tool_format = TOOL_FORMATS[format] if format else _format_of(checkpoint, templates)
-        tiling = Tiling.read(checkpoint, vocabulary, image_size)
-        renderers = _renderers(checkpoint, templates, tool_format, takes_images=tiling is not None)
+        tiling, image_faults = _tiling(checkpoint, vocabulary, image_size)
+        renderers = _renderers(checkpoint, templates, tool_format, tiling)
+        if not takes_images:
+            tiling, image_faults = None, ()
         eos = checkpoint.named_tokens().get("eos_token", "")
         stop_tokens = _tokens_among(vocabulary, [eos]).union(checkpoint.eos_ids())
         warnings: tuple[str, ...] = () if pooling else (_NO_TEMPLATE,)
@@ -143,7 +151,7 @@ class TextModel:
             vocabulary,
             stop_tokens,
             tuple(notes),
-            warnings,
+            (*warnings, *image_faults),
             tool_aliases,
             tiling,
             escaper,
@@ -316,6 +324,20 @@ def _has_unread_image(conversation: Conversation) -> bool:
     return any(role != "tool" and not isinstance(image, Picture) for role, image in images)
 
 
+def _tiling(
+    checkpoint: Checkpoint, vocabulary: Vocabulary, size: int | None
+) -> tuple[Tiling | None, tuple[str, ...]]:
+    """With any warning. Qwen is mostly used for text, which a fault here must not prevent."""
+    if checkpoint.config.get("model_type") in idefics3.MODEL_TYPES:
+        return Idefics3Tiling.read(checkpoint, vocabulary, size), ()
+    if not qwen_vision.states_encoder(checkpoint.config):
+        return None, ()
+    try:
+        return QwenTiling.read(checkpoint, vocabulary, size), ()
+    except StartupError as error:
+        return None, (f"This model will read only text. {error}",)
+
+
 def _templates(checkpoint: Checkpoint, override: Path | None) -> TemplateSources | None:
     if override is not None:
         source = read_text(override)
@@ -337,11 +359,10 @@ def _renderers(
     checkpoint: Checkpoint,
     templates: TemplateSources | None,
     tool_format: ToolFormat,
-    *,
-    takes_images: bool,
+    tiling: Tiling | None,
 ) -> _Renderers | None:
     if templates is not None:
-        compiled = template_for_images if takes_images else ChatTemplate
+        compiled = partial(template_for_images, tiling=tiling) if tiling else ChatTemplate
         by_source = {
             source: TemplateRenderer(compiled(source, checkpoint.named_tokens()), tool_format)
             for source in {templates.chat, templates.tool_use}

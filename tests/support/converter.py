@@ -16,13 +16,14 @@ def llama_source():
     return Path(os.environ.get("LLAMA_CPP_SOURCE") or missing("llama.cpp's source"))
 
 
-def convert(*commands, vocabulary=True):
+def convert(*commands, vocabulary=True, pre_tokenizer=None):
     """Each command is the arguments of convert_hf_to_gguf.py. One process runs them all.
 
     Without `vocabulary`, each token is spelt as its id, which is enough for llama-server to start.
+    With a `pre_tokenizer`, the tokenizer may be any byte-level one, whatever the family.
     """
     source = llama_source()
-    job = json.dumps([commands, vocabulary], default=str)
+    job = json.dumps([commands, vocabulary, pre_tokenizer], default=str)
     paths = {"PYTHONPATH": os.pathsep.join([str(source), str(source / "gguf-py")])}
     child = subprocess.run(
         [sys.executable, "-P", __file__, job],
@@ -41,21 +42,25 @@ def _set_numbers_as_vocabulary(converter):
     )
 
 
-def _run(commands, vocabulary):
+def _run(commands, vocabulary, pre_tokenizer):
     import convert_hf_to_gguf
+    from conversion.base import TextModel
     from gguf import TensorNameMap
 
     find_class = convert_hf_to_gguf.get_model_class
+    set_vocabulary = TextModel._set_vocab_gpt2 if pre_tokenizer else _set_numbers_as_vocabulary
 
-    def without_vocabulary(*arguments, **options):
+    def with_our_vocabulary(*arguments, **options):
         """The converter refuses any tokenizer that is not a published model's."""
         found = find_class(*arguments, **options)
         for converter in (found, getattr(found, "Ministral3Model", found)):
-            converter.set_vocab = _set_numbers_as_vocabulary
+            converter.set_vocab = set_vocabulary
         return found
 
-    if not vocabulary:
-        convert_hf_to_gguf.get_model_class = without_vocabulary
+    if pre_tokenizer:
+        TextModel.get_vocab_base_pre = lambda converter, tokenizer: pre_tokenizer
+    if pre_tokenizer or not vocabulary:
+        convert_hf_to_gguf.get_model_class = with_our_vocabulary
     names = TensorNameMap.block_mappings_cfg
     for arguments in commands:
         TensorNameMap.block_mappings_cfg = dict(names)  # Some architectures overwrite these.

@@ -29,6 +29,8 @@ _PAGES = {
     "tool-calls.md": "format",
     "prompts.md": "chat_template",
     "images.md": "image_size",
+    "images.md#memory": "images",
+    "images.md#mmproj-files": "mmproj",
     "images.md#remote-images": "image_hosts",
     "gateway.md": "upstream upstream_model",
     "fleet.md": "role",

@@ -7,6 +7,7 @@ import random
 
 from PIL import Image, ImageDraw, ImageFont
 
+from tercet.model.protocol import Tile
 from tests.support.tiny_text import write_text_side
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -133,3 +134,9 @@ def their_inputs(processor, *parts, **options):
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     images = [part for part in parts if not isinstance(part, str)]
     return processor(text=text, images=[images] if images else None, return_tensors="pt", **options)
+
+
+def give_vision_encoder(network, encode):
+    """Makes a text network one that `SupportsMultimodal`, with tiles of two tokens."""
+    network.encode, network.max_tile_tokens = encode, 2
+    network.takes, network.largest_tile = lambda tile: True, lambda: Tile(0, 2, b"", b"rgb")

@@ -136,16 +136,18 @@ def write_tiny_model(
     dtype=torch.float32,
     max_shard_size="1GB",
     stacked=False,
+    outer=None,
     **config,
 ):
     """Write config.json and the weights, and return the transformers model in float32.
 
     Experts are named as they are published, or `stacked` as transformers holds them.
+    `outer` replaces keys of a multimodal model's own config, such as its `vision_config`.
     A type that ends in `_text` is a multimodal family's text model alone.
     For a checkpoint that can be served, call `write_text_side` first: this replaces its config.
     """
     sizes = FAMILIES[model_type if model_type in FAMILIES else model_type.removesuffix("_text")]
-    model = _build(model_type, deepcopy(SHAPE | sizes | config))
+    model = _build(model_type, deepcopy(SHAPE | sizes | config), outer or {})
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         # transformers starts norms at one and biases at zero, which would hide mistakes in both.
@@ -168,7 +170,7 @@ def _centre(name):
     return -3 if name.endswith("A_log") else "norm" in name or name.endswith("scale")
 
 
-def _build(model_type, settings):
+def _build(model_type, settings, outer):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
     from transformers.initialization import no_init_weights
 
@@ -178,7 +180,7 @@ def _build(model_type, settings):
         auto = AutoModelForImageTextToText
         if "text_type" in settings:
             settings["model_type"] = settings.pop("text_type")
-        parts = {"text_config": settings, **deepcopy(_MULTIMODAL[model_type])}
+        parts = {"text_config": settings, **deepcopy(_MULTIMODAL[model_type] | outer)}
         settings = parts | {"tie_word_embeddings": tied}
     with no_init_weights():  # Each is about to be drawn again.
         model = auto.from_config(AutoConfig.for_model(model_type, **settings))

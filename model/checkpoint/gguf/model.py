@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from tercet.model.checkpoint.entries import TensorEntry
 from tercet.model.checkpoint.gguf import tokenizer
 from tercet.model.checkpoint.gguf.header import GgufHeader
+from tercet.model.checkpoint.gguf.mmproj import Mmproj
 from tercet.model.checkpoint.gguf.parts import (
     ReadHeader,
     read_local_header,
@@ -38,7 +39,7 @@ _SAMPLING = {
     "general.sampling.penalty_repeat": "repetition_penalty",
 }
 _OTHER_KINDS = {  # by `general.type`
-    "mmproj": "a vision or audio encoder (mmproj), not a language model: name the model's own file",
+    "mmproj": "an encoder (mmproj), not a model: name the model's file, and this one in --mmproj",
     "adapter": "a LoRA adapter, not a model: name its base model's file",
     "imatrix": "an importance matrix, not a model: name the model's own file",
 }
@@ -48,10 +49,20 @@ _MOST_ROPE_DIVISORS = 4096
 class GgufModel:
     """`path` is any of its parts. With `read_header`, the files need not be on this machine yet."""
 
-    def __init__(self, path: Path, read_header: ReadHeader | None = None) -> None:
+    def __init__(
+        self, path: Path, read_header: ReadHeader | None = None, mmproj: Mmproj | None = None
+    ) -> None:
         self.path = path
         self._read_header = read_header
-        self.image_processor_config: dict[str, Any] = {}
+        self._mmproj = mmproj
+        self.image_processor_config = mmproj.image_processor_config if mmproj else {}
+
+    def with_mmproj(self, mmproj: Mmproj) -> "GgufModel":
+        """Raises `StartupError` for a file that is of another kind."""
+        model = GgufModel(self.path, self._read_header, mmproj)
+        model.parts = self.parts  # A header with a large vocabulary is slow to read.
+        _ = model._layout
+        return model
 
     @cached_property
     def parts(self) -> dict[Path, GgufHeader]:
@@ -114,12 +125,16 @@ class GgufModel:
         return spec
 
     def weight_files(self) -> list[Path]:
-        return list(self.parts)
+        return list(self._headers)
 
     def identity(self, *, any_copy: bool) -> bytes:
         types = {name: entry.stored_as for name, entry in self._entries.items()}
-        tensors = {path: header.tensors.values() for path, header in self.parts.items()}
+        tensors = {path: header.tensors.values() for path, header in self._headers.items()}
         return weights_identity(json.dumps([self.config, types]), tensors, any_copy=any_copy)
+
+    @property
+    def _headers(self) -> dict[Path, GgufHeader]:
+        return self.parts | ({self._mmproj.path: self._mmproj.header} if self._mmproj else {})
 
     @cached_property
     def _entries(self) -> dict[str, TensorEntry]:
@@ -132,7 +147,7 @@ class GgufModel:
                         f"{name!r:.80}: download the parts again."
                     )
                 entries[name] = TensorEntry.of(path, name, tensor)
-        return entries
+        return entries | (self._mmproj.entries if self._mmproj else {})
 
     @cached_property
     def _layout(self) -> GgufLayout:
@@ -150,7 +165,8 @@ class GgufModel:
             )
         prefix = f"{architecture}."
         own = {k.removeprefix(prefix): v for k, v in self.metadata.items() if k.startswith(prefix)}
-        shapes = {name: entry.shape for name, entry in self._entries.items()}
+        # A vision encoder's layers have tensors of the same names, such as attn_q.bias.
+        shapes = {name: e.shape for name, e in self._entries.items() if not name.startswith("v.")}
         with self._reading_metadata():
             if any(key.startswith("prism.hadamard.") for key in self.metadata):
                 raise unusable("weights under a Hadamard transform are not supported")
@@ -159,7 +175,7 @@ class GgufModel:
             if ROPE_DIVISORS in self._entries and self._read_header is None:
                 divisors = _read_rope_divisors(self._entries[ROPE_DIVISORS])
                 layout.config["rope_scaling"]["frequency_divisors"] = divisors
-        return layout
+        return self._mmproj.added_to(layout, GgufMetadata(own, shapes)) if self._mmproj else layout
 
     @contextmanager
     def _reading_metadata(self) -> Iterator[None]:

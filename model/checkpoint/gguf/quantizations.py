@@ -55,6 +55,34 @@ def list_quantizations(sizes: Mapping[str, int]) -> list[Quantization]:
     return sorted(found.values(), key=_rank)
 
 
+def list_mmprojs(sizes: Mapping[str, int], model: str = "", *, any_name: bool = True) -> list[str]:
+    """The paths of the vision encoders that may be those of the file `model`. The best come first.
+
+    They lie in its folder or above. Unless `any_name` will do, each is named after it or no model.
+    """
+    folders, ranks = PurePosixPath(model).parents, {}
+    for path in map(PurePosixPath, sizes):
+        name = path.name.upper()
+        if "MMPROJ" not in name or not name.endswith(".GGUF") or name.startswith("."):
+            continue
+        own = _model_name(name)
+        is_its_own = own in _model_name(PurePosixPath(model).name.upper())
+        if not model or (path.parent in folders and (is_its_own or any_name)):
+            tag = next(reversed(_TAG.findall(name)), None)
+            rank = _rank(Quantization(str(path), tag, (), sizes[str(path)], True))
+            ranks[str(path)] = -len(path.parents), not is_its_own, -len(own), rank, name
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def has_tag(name: str) -> bool:
+    return bool(_TAG.search(name.upper()))
+
+
+def _model_name(file_name: str) -> str:
+    """The letters and digits of a file's name that say which model it belongs to."""
+    return re.sub(r"MMPROJ|MODEL|VISION|[\W_]", "", _TAG.sub("", _SUFFIX.sub("", file_name)))
+
+
 def matching(offered: Sequence[Quantization], wanted: str) -> list[Quantization]:
     """`wanted` is a tag, or the path or name of any part, in either case."""
     tag, stem = wanted.upper(), _SUFFIX.sub("", wanted).upper()

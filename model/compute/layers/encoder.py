@@ -61,6 +61,17 @@ class EncoderOperators:
         self._in_parallel(attend, self._num_heads, self._heads_per_thread)
         return out.flatten(1)
 
+    def attend_to_all(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """For some of one sequence's queries. Each argument is [heads, tokens, dim]."""
+        out = queries.new_empty(queries.transpose(0, 1).shape)
+
+        def attend(heads: slice) -> None:
+            q, k, v = (each[None, heads] for each in (queries, keys, values))
+            out[:, heads] = functional.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1)
+
+        self._in_parallel(attend, self._num_heads, self._heads_per_thread)
+        return out.flatten(1)
+
     def _in_parallel(self, work: Callable[[slice], None], total: int, most: int) -> None:
         if self._threads is None:
             work(slice(total))

@@ -1,6 +1,6 @@
 """The decoder-only transformer that nearly every family is, built from its `ModelSpec`."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -19,9 +19,10 @@ from tercet.model.compute.layers.token_embeddings import (
     PerLayerEmbedding,
     PerLayerInput,
 )
-from tercet.model.compute.layers.vision_encoder import VisionEncoder
-from tercet.model.compute.network import ForwardBatch, never
+from tercet.model.compute.layers.vision_encoder import SiglipEncoder, VariableResolutionEncoder
+from tercet.model.compute.network import EncoderRun, ForwardBatch, never
 from tercet.model.compute.weights.loader import WeightLoader
+from tercet.model.protocol import Tile
 from tercet.model.specs.spec import GatedResidualSpec, LayerSpec, ModelSpec, SiglipEncoderSpec
 
 
@@ -118,14 +119,23 @@ class MultimodalDecoder(Decoder):
     """A `Network` that `SupportsMultimodal`."""
 
     def __init__(self, spec: ModelSpec, load: WeightLoader, rank: Rank) -> None:
-        assert isinstance(spec.vision_encoder, SiglipEncoderSpec)
+        assert spec.vision_encoder is not None
         super().__init__(spec, load, rank)
-        self.tile_bytes = 3 * spec.vision_encoder.tile_size**2
-        self.tile_tokens = spec.vision_encoder.tile_tokens
-        self._vision_encoder = VisionEncoder(spec.vision_encoder, load)
+        self._vision_encoder = (
+            SiglipEncoder(spec.vision_encoder, load)
+            if isinstance(spec.vision_encoder, SiglipEncoderSpec)
+            else VariableResolutionEncoder(spec.vision_encoder, load)
+        )
+        self.max_tile_tokens = self._vision_encoder.max_tokens
 
-    def encode(self, pixels: bytes) -> Generator[None, None, Tensor]:
-        return self._vision_encoder(pixels)
+    def takes(self, tile: Tile) -> bool:
+        return self._vision_encoder.takes(tile)
+
+    def largest_tile(self) -> Tile:
+        return self._vision_encoder.largest_tile()
+
+    def encode(self, tile: Tile) -> EncoderRun:
+        return self._vision_encoder(tile)
 
 
 def _blocks(

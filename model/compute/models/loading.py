@@ -96,9 +96,8 @@ def build_network(
     if spec.text_encoder:
         return TextEncoder(spec, WeightLoader(weights, backend, adapter))
     rank = rank or Rank()
+    spec = shard(spec, rank.index, rank.size)  # which leaves the vision encoder to the first rank
     network = (
         LoopedDecoder if spec.head_query else MultimodalDecoder if spec.vision_encoder else Decoder
     )
-    return network(
-        shard(spec, rank.index, rank.size), WeightLoader(weights, backend, adapter), rank
-    )
+    return network(spec, WeightLoader(weights, backend, adapter), rank)

@@ -1,32 +1,41 @@
 """The encoder cache: runs the vision encoder on image tiles, and keeps recent embeddings.
 
-A tile is encoded when prefill first reaches its positions. That takes about a second on two cores,
-which is longer than a step may be, so each step gives the encoder a slice of time and then pauses
-it. A prefill chunk ends before the first tile whose embeddings are not ready.
+A tile is encoded when prefill first reaches its positions. On two cores that takes from a second to
+minutes, which is longer than a step may be, so each step gives the encoder a slice of time and then
+pauses it. A prefill chunk ends before the first tile whose embeddings are not ready.
 
 A sequence holds its own reference to the embeddings that it still needs, so eviction never affects
-a running sequence.
+a running sequence. Sequences that need one tile share its encoding, which ends when the last of
+them does.
 """
 
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 from torch import Tensor
 
 from tercet.model.compute.network import EncoderRun, SupportsMultimodal, never
 from tercet.model.protocol import Tile
+from tercet.model.specs.encoder_memory import ENCODED_AT_ONCE, ENCODER_CACHE_BYTES
 
 _SLICE_SECONDS = 0.25
-_REMEMBERED_BYTES = 64 * 2**20
+
+
+@dataclass
+class _Encoding:
+    tile: Tile
+    run: EncoderRun | None = None
+    embeddings: Tensor | None = None
 
 
 @dataclass(slots=True)
 class _PendingTile:
     tile: Tile
-    encoding: EncoderRun | None = None
+    encoding: _Encoding | None = None
     embeddings: Tensor | None = None
 
 
@@ -51,8 +60,9 @@ class EncoderCache:
     def __init__(self, network: object) -> None:
         self._network = network
         self._cache: LRUCache[bytes, Tensor] = LRUCache(
-            _REMEMBERED_BYTES, lambda tensor: tensor.nbytes
+            ENCODER_CACHE_BYTES, lambda tensor: tensor.nbytes
         )
+        self._encodings = WeakValueDictionary[bytes, _Encoding]()  # under way, the oldest first
         self._deadline: float | None = None  # of this step's slice, once that has begun
         self._is_abandoned: Callable[[], bool] = never
 
@@ -61,7 +71,7 @@ class EncoderCache:
         for tile in tiles:
             if not isinstance(network, SupportsMultimodal):
                 raise ValueError("this network takes no images")
-            if (len(tile.pixels), tile.tokens) != (network.tile_bytes, network.tile_tokens):
+            if not network.takes(tile):
                 raise ValueError("a tile is not of the size that the network takes")
 
     def begin_step(self, is_abandoned: Callable[[], bool]) -> None:
@@ -84,20 +94,42 @@ class EncoderCache:
         return end
 
     def _try_encode(self, pending: _PendingTile) -> bool:
-        key = pending.tile.key
-        if pending.embeddings is None and key in self._cache:
-            pending.encoding, pending.embeddings = None, self._cache[key]
-        while pending.embeddings is None and self._has_time():
-            if pending.encoding is None:
-                assert isinstance(self._network, SupportsMultimodal)
-                pending.encoding = self._network.encode(pending.tile.pixels)
-            try:
-                next(pending.encoding)
-            except StopIteration as done:
-                pending.embeddings = done.value
-                if done.value.nbytes <= self._cache.maxsize:
-                    self._cache[key] = done.value
-        return pending.embeddings is not None
+        tile = pending.tile
+        while pending.embeddings is None:
+            encoding = pending.encoding = pending.encoding or self._encodings.get(tile.key)
+            if encoding and encoding.embeddings is not None:
+                pending.encoding, pending.embeddings = None, encoding.embeddings
+            elif tile.key in self._cache:
+                pending.encoding, pending.embeddings = None, self._cache[tile.key]
+            elif not self._has_time():
+                return False
+            else:
+                pending.encoding = encoding or self._begin(tile)
+                # A tile that has no room waits for the oldest encoding, and so works on that.
+                self._advance(pending.encoding or next(iter(self._encodings.values())))
+        return True
+
+    def _begin(self, tile: Tile) -> _Encoding | None:
+        """None if the encodings that are under way leave no room for this one's activations."""
+        assert isinstance(self._network, SupportsMultimodal)
+        tokens = sum(each.tile.tokens for each in self._encodings.values()) + tile.tokens
+        if tokens > ENCODED_AT_ONCE * self._network.max_tile_tokens:
+            return None
+        encoding = self._encodings[tile.key] = _Encoding(tile)
+        return encoding
+
+    def _advance(self, encoding: _Encoding) -> None:
+        assert isinstance(self._network, SupportsMultimodal)
+        # A run that has raised can't go on, so whoever else waits for this tile begins it again.
+        run, encoding.run = encoding.run or self._network.encode(encoding.tile), None
+        try:
+            next(run)
+            encoding.run = run
+        except StopIteration as done:
+            key, encoding.embeddings = encoding.tile.key, done.value
+            del self._encodings[key]
+            if done.value.nbytes <= self._cache.maxsize:
+                self._cache[key] = done.value
 
     def _has_time(self) -> bool:
         if self._is_abandoned():

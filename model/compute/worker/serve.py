@@ -2,7 +2,6 @@
 
 import gc
 import hashlib
-from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
@@ -52,7 +51,7 @@ def serve(inbox: BinaryIO, outbox: PipeWriter, controls: Controls) -> None:
 
 
 def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
-    checkpoint = Checkpoint(Path(config.checkpoint))
+    checkpoint = Checkpoint.for_worker(config)
     most_kv_memory = None
     if config.is_replacement:
         most_kv_memory, config = config.kv_memory, msgspec.structs.replace(config, kv_memory=None)

@@ -57,7 +57,7 @@ def load_shard(config: WorkerConfig, rank: Rank) -> ModelShard:
     if cache and rank.size > 1:
         cache /= f"rank-{rank.index}-of-{rank.size}"
     notes: list[Note] = []
-    checkpoint = Checkpoint(Path(config.checkpoint))
+    checkpoint = Checkpoint.for_worker(config)
     adapter, in_ram = open_adapter(config, checkpoint.spec), 0
     if uses_gpu(config.device):
         plan = _plan_for_own_gpu(checkpoint, config, adapter.weight_bytes() if adapter else 0)

@@ -1,7 +1,7 @@
 """Qwen3-Next and Qwen3.5: three gated delta nets for each layer of gated attention.
 
-Qwen3.5 is published around an image encoder, which we don't load. For text, its multi-axis RoPE
-equals the plain one.
+Qwen3.5 is published with a vision encoder, which `qwen_vision.py` reads. For text, its multi-axis
+RoPE equals the plain one.
 """
 
 from collections.abc import Mapping

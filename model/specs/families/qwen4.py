@@ -1,4 +1,4 @@
-"""Qwen4 and Qwen3.8-Flash-Next (`qwen4_exp`), without their image encoder and their draft head.
+"""Qwen4 and Qwen3.8-Flash-Next (`qwen4_exp`), whose vision encoder is in `qwen_vision.py`.
 
 They are Qwen3.5 with three changes. The residual is several gated streams. Attention sees only the
 groups of tokens that an indexer chooses. The mixtures also have embeddings of hashed n-grams, whose

@@ -8,13 +8,13 @@ rendering, each mark is replaced by its image's placeholder tokens.
 import re
 from collections.abc import Sequence
 
-from tercet.model.text.images.tiling import PLACEHOLDER, Tiling
+from tercet.model.text.images.tiling import Tiling
 from tercet.model.text.picture import Picture
 from tercet.model.text.tokenizer.escaping import IMAGE_MARK
 from tercet.wire.request import Json
 
 _MARK = re.compile(f"({IMAGE_MARK}[0-9]+;)")
-_SHOWN = re.compile(f"(?:{PLACEHOLDER})?{IMAGE_MARK}([0-9]+);")
+_NUMBER = f"{IMAGE_MARK}([0-9]+);"
 
 
 def mark(number: int) -> str:
@@ -37,8 +37,9 @@ def as_parts(text: str) -> list[Json]:
 
 
 def spelt_out(text: str, pictures: Sequence[Picture], tiling: Tiling) -> str:
-    return _SHOWN.sub(lambda found: tiling.spell(pictures[int(found[1])].grid), text)
+    shown = f"(?:{re.escape(tiling.in_template)})?{_NUMBER}"
+    return re.sub(shown, lambda found: tiling.spell(pictures[int(found[1])].grid), text)
 
 
 def in_order(text: str, pictures: Sequence[Picture]) -> tuple[Picture, ...]:
-    return tuple(pictures[int(number)] for number in _SHOWN.findall(text))
+    return tuple(pictures[int(number)] for number in re.findall(_NUMBER, text))

@@ -13,6 +13,7 @@ from hashlib import blake2b
 from itertools import count
 
 from cachetools import LRUCache, cached
+from msgspec import structs
 
 from tercet.model.protocol import Tile
 from tercet.model.text.images.decoding import decode
@@ -91,7 +92,7 @@ class ImageProcessor:
             check_cancelled()
             for tile in self._tiles(picture, owner):
                 start = prompt.tokens.index(self._tiling.placeholder, end)
-                tiles.append(Tile(start, tile.tokens, tile.key, tile.pixels))
+                tiles.append(structs.replace(tile, start=start))
                 end = start + tile.tokens
         return replace(prompt, pictures=(), tiles=tuple(tiles))
 
@@ -104,9 +105,12 @@ class ImageProcessor:
         return Picture(image.url, image.detail, data=data, digest=digest, grid=grid)
 
     def _cut(self, picture: Picture, owner: str) -> list[Tile]:
-        squares = self._tiling.cut(decode(picture.data), picture.grid)
-        tokens = self._tiling.tile_tokens
-        return [Tile(0, tokens, _digest(pixels, owner), pixels) for pixels in squares]
+        tiles = self._tiling.cut(decode(picture.data), picture.grid)
+        # A wide image and a tall one may have the same bytes, so the key covers the shape too.
+        return [
+            structs.replace(tile, key=_digest(tile.pixels, owner, salt=tile.columns))
+            for tile in tiles
+        ]
 
 
 def _pixel_bytes(tiles: list[Tile]) -> int:
@@ -141,5 +145,6 @@ def _file(image: Image) -> bytes:
         raise BadImage(error.reason) from None
 
 
-def _digest(data: bytes, owner: str) -> bytes:
-    return blake2b(data, digest_size=16, key=blake2b(owner.encode()).digest()).digest()
+def _digest(data: bytes, owner: str, salt: int = 0) -> bytes:
+    key = blake2b(owner.encode()).digest()
+    return blake2b(data, digest_size=16, key=key, salt=salt.to_bytes(16)).digest()

@@ -17,7 +17,7 @@ from jinja2.utils import Namespace
 
 from tercet.model.errors import StartupError
 from tercet.model.text.images.marks import as_parts, mark
-from tercet.model.text.images.tiling import PLACEHOLDER
+from tercet.model.text.images.tiling import Tiling
 from tercet.model.text.templates.chat import Turn
 from tercet.model.text.tokenizer import escaping
 from tercet.wire.interruption import check_interrupted
@@ -179,15 +179,17 @@ def _raise(reason: str) -> NoReturn:
     raise jinja2.TemplateError(reason)
 
 
-def template_for_images(source: str, named_tokens: Mapping[str, str]) -> ChatTemplate:
+def template_for_images(
+    source: str, named_tokens: Mapping[str, str], tiling: Tiling
+) -> ChatTemplate:
     """Most vision models' templates take a message's content as a list of text and image parts.
 
     A template that doesn't gets plain text, in which an image's mark stands in for the part.
     """
-    template = _PartsTemplate(source, named_tokens)
+    template = _PartsTemplate(source, named_tokens, tiling.needs_parts)
     probe = [{"role": "user", "content": mark(0)}]
     with suppress(TemplateFailed):
-        if PLACEHOLDER + mark(0) in template.render(
+        if tiling.in_template + mark(0) in template.render(
             probe, None, add_generation_prompt=True, arguments={}
         ):
             return template
@@ -195,6 +197,18 @@ def template_for_images(source: str, named_tokens: Mapping[str, str]) -> ChatTem
 
 
 class _PartsTemplate(ChatTemplate):
+    """Unless the template `needs_parts`, only a user's message that has an image is given so."""
+
+    def __init__(self, source: str, named_tokens: Mapping[str, str], needs_parts: bool) -> None:
+        super().__init__(source, named_tokens)
+        self._needs_parts = needs_parts
+
+    def _in_parts(self, message: Json) -> Json:
+        if not isinstance(text := message["content"], str):
+            return message
+        has_image = message["role"] == "user" and escaping.IMAGE_MARK in text
+        return message | {"content": as_parts(text)} if self._needs_parts or has_image else message
+
     def render(
         self,
         messages: Sequence[Json],
@@ -204,12 +218,8 @@ class _PartsTemplate(ChatTemplate):
         arguments: Mapping[str, Any],
         day: date = ANY_DAY,
     ) -> str:
-        in_parts = [
-            each | {"content": as_parts(text)} if isinstance(text := each["content"], str) else each
-            for each in messages
-        ]
         return super().render(
-            in_parts,
+            list(map(self._in_parts, messages)),
             functions,
             add_generation_prompt=add_generation_prompt,
             arguments=arguments,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tercet.model.checkpoint.checkpoint import Checkpoint
 from tercet.model.compute.backends.reference.backend import ReferenceBackend
 from tercet.model.compute.models.loading import load_network
-from tercet.model.compute.worker import encoder_cache as gallery
+from tercet.model.compute.worker import encoder_cache
 from tercet.model.compute.worker.runner import ModelRunner
 from tercet.model.protocol import ScheduledChunk, Tile
 from tercet.model.text.images.processor import ImageProcessor
@@ -67,7 +67,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def one_piece_a_step(monkeypatch):
-    monkeypatch.setattr(gallery, "_SLICE_SECONDS", 0)
+    monkeypatch.setattr(encoder_cache, "_SLICE_SECONDS", 0)
 
 
 class Rig:
@@ -84,9 +84,9 @@ class Rig:
             self._rows += rows.clone().unbind()
             return rows
 
-        def counting_encode(pixels):
+        def counting_encode(tile):
             self.encoded += 1
-            return encode(pixels)
+            return encode(tile)
 
         network.logits, network.encode = noting_logits, counting_encode
         runner = ModelRunner(network, BLOCKS, start_matcher=None)
@@ -174,7 +174,7 @@ def test_logits_after_a_preemption_in_the_middle_of_a_tile(tiny, one_piece_a_ste
 
 
 def test_logits_after_a_cache_hit_that_ends_in_a_tile(tiny, monkeypatch):
-    monkeypatch.setattr(gallery, "_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(encoder_cache, "ENCODER_CACHE_BYTES", 0)
     rig, prompt = Rig(tiny.network()), tiny.prompt(WIDE)
     hit = 32
     assert any(tile.start < hit < tile.end for tile in prompt.tiles)

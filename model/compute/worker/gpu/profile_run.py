@@ -85,7 +85,7 @@ class _DummySteps:
             hidden = self._forward(self._chunk(0, count))[: self._logit_rows]
             sampling.sample_hidden(network, hidden, [request] * len(hidden), self._logit_rows)
         if isinstance(network, SupportsMultimodal):
-            for _ in network.encode(bytes(network.tile_bytes)):
+            for _ in network.encode(network.largest_tile()):
                 pass
 
     def prefill_at_depth(self, depth: int) -> None:

@@ -24,6 +24,7 @@ from tests.support.conversation import (
 from tests.support.deepseek_v4 import QUANTIZED, TINY, write_deepseek_v4
 from tests.support.gpus import REAL, open_gpu, triton_backend
 from tests.support.networks import network_of
+from tests.support.pictures import give_vision_encoder
 from tests.support.random_weights import RandomWeights
 from tests.support.real_shapes import TOY, random_network
 from tests.support.simulated_device import SimulatedDevice
@@ -223,11 +224,11 @@ def test_running_out_of_memory_fails_the_largest_and_preempts_the_rest(driver, n
 
 
 def test_running_out_of_memory_on_an_image_fails_its_request_alone(driver, network):
-    def encode(pixels):
+    def encode(tile):
         yield
         raise torch.OutOfMemoryError("out of memory")
 
-    network.encode, network.tile_bytes, network.tile_tokens = encode, 3, 2
+    give_vision_encoder(network, encode)
     driver.admit(admission(0, PROMPT, tiles=[Tile(1, 2, b"key", b"rgb")]), admission(1, PROMPT))
     with_image, other = driver.step(driver.next_chunk(0), driver.next_chunk(1))
     assert "out of memory" in with_image.error

@@ -111,7 +111,7 @@ def test_an_image_is_encoded_and_embedded_on_the_device(tmp_path):
     write_vision_model(tmp_path)
     network = load(tmp_path)
     with Strict():
-        encoding = network.encode(bytes(network.tile_bytes))
+        encoding = network.encode(network.largest_tile())
         with pytest.raises(StopIteration) as done:
             while True:
                 next(encoding)

@@ -6,6 +6,7 @@ import torch
 from tercet.model.compute.backends.reference.backend import ReferenceBackend
 from tercet.model.compute.worker.gpu.profile_run import MemoryNeeds, profile_run
 from tests.support.gpus import REAL, SimulatedDevice
+from tests.support.pictures import give_vision_encoder
 from tests.support.real_shapes import TOY, random_network
 
 pytestmark = pytest.mark.skipif(REAL, reason="needs the simulated device's controls")
@@ -65,11 +66,11 @@ def test_the_largest_graph_is_counted_apart(network):
 def test_an_image_is_encoded_to_its_end(network):
     gpu = Metered()
 
-    def encode(pixels):
+    def encode(tile):
         yield
-        gpu.claim(100 * len(pixels))
+        gpu.claim(100 * len(tile.pixels))
 
-    network.encode, network.tile_bytes, network.tile_tokens = encode, 3, 2
+    give_vision_encoder(network, encode)
     assert profile_run(network, gpu, 16, 0).step_bytes == 300
 
 
