@@ -18,6 +18,7 @@ import msgspec
 from tercet.wire.request import Task
 
 HEADER = struct.Struct("<I")
+MOST_DRAFTING_SEQUENCES = 16  # in one step, on a worker that takes several steps at once
 
 Quantize = Literal["auto", "none", "int8", "int4"]
 Dtype = Literal["auto", "float32", "bfloat16"]
@@ -291,7 +292,8 @@ class ScheduledChunk(Record, frozen=True):
     count: int
     new_blocks: list[int]  # appended to the sequence's block table first
     sample: bool
-    lookahead: int = 0  # further positions that have blocks, for draft tokens
+    # Further positions that have blocks, for draft tokens. The next step waits for such a chunk.
+    lookahead: int = 0
 
 
 class SchedulerOutput(Record, frozen=True, tag=True):

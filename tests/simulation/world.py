@@ -269,7 +269,7 @@ def _draw_worker(text, rng):
         num_blocks=rng.choice([96, 160, 1024]) // block_size * len(kv_groups),
         max_step_tokens=rng.choice([8, 32, 100]),
         plans_in_flight=plans_in_flight,
-        lookahead=rng.choice([0, 5]) if plans_in_flight == 1 else 0,
+        lookahead=rng.choice([0, 5]),
         disk=rng.choice([None, {}, {}]),
         disk_capacity=rng.choice([12, 1000, 1000]),
         num_states=num_states,

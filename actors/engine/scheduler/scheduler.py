@@ -17,6 +17,7 @@ from collections.abc import Iterator, Mapping
 
 from tercet.actors.engine.kv_cache.interface import Allocation, KvCacheManager
 from tercet.actors.engine.scheduler.budget import StepBudget
+from tercet.actors.engine.scheduler.draft_pacing import DraftPacing
 from tercet.actors.engine.scheduler.imports import Imports
 from tercet.actors.engine.scheduler.sequence import Sequence, SequenceGroup
 from tercet.actors.engine.scheduler.transfer_queue import KvTransferQueue
@@ -65,6 +66,7 @@ class Scheduler:
         self._transfers = transfers
         self._imports = imports
         self._worker = worker
+        self._draft_pacing = DraftPacing()
         self._last_abandoned = -1
         self._max_running = max_running
         self._in_flight: deque[tuple[SchedulerOutput, list[Sequence]]] = deque()
@@ -87,6 +89,8 @@ class Scheduler:
         """Build the next step, if the worker can take one and there is anything to do."""
         if len(self._in_flight) >= self._worker.max_steps_in_flight:
             return None
+        if self._in_flight and any(chunk.lookahead for chunk in self._in_flight[-1][0].chunks):
+            return None  # Where the next step starts depends on how many drafts are accepted.
         if not self._reserve_for_running(now):
             return None
         self._admit_waiting(now)
@@ -97,8 +101,7 @@ class Scheduler:
         step = SchedulerOutput(
             epoch, self.steps, self._released, [], operations, [], [], self._released_groups
         )
-        # Draft tokens may use free blocks, but not those that a waiting sequence needs.
-        lookahead = self._worker.lookahead if all(s.job.paused for s in self.waiting) else 0
+        lookahead = self._lookahead([num_tokens for _, num_tokens in scheduled])
         for sequence, num_tokens in scheduled:
             if not sequence.known_to_worker:
                 if isinstance(new := sequence.introduce(self._cache.num_flushes), NewSequence):
@@ -137,6 +140,7 @@ class Scheduler:
         assert (step.epoch, step.step) == (runner_output.epoch, runner_output.step)
         self._cache.update_from_output(runner_output, self.budget.seconds_per_token)
         self._transfers.update_from_output(runner_output)
+        self._draft_pacing.observe(runner_output.outputs)
         chunks = list(zip(sequences, step.chunks, runner_output.outputs, strict=True))
         if computed := sum(output.computed - chunk.start for _, chunk, output in chunks):
             self.computed_tokens += computed
@@ -173,6 +177,16 @@ class Scheduler:
             sequence.group.known_to_worker = False
         self._released, self._released_groups = [], []
         return suspects
+
+    def _lookahead(self, chunk_sizes: list[int]) -> int:
+        """How many draft tokens each decode of the next step may have."""
+        worker = self._worker
+        # Draft tokens may use free blocks, but not those that a waiting sequence needs.
+        if not worker.lookahead or not all(s.job.paused for s in self.waiting):
+            return 0
+        if worker.max_steps_in_flight > 1 and not self._draft_pacing.allows_drafts(chunk_sizes):
+            return 0
+        return worker.lookahead
 
     def _eligible(self) -> list[Sequence]:
         """The sequences that may be in this step.

@@ -8,8 +8,8 @@ confirmed, `num_scheduled_tokens` is where the steps in flight will end, and `nu
 what remains for the next step: much of a prompt, or one token.
 
 A step is scheduled on the assumption that those before it do all that they were asked. When one
-doesn't, or accepts draft tokens, the sequence is `mispredicted`. It is not scheduled again until
-all its steps have returned, and then goes on from `num_computed_tokens`.
+doesn't, the sequence is `mispredicted`. It is not scheduled again until all its steps have
+returned, and then goes on from `num_computed_tokens`.
 """
 
 from collections.abc import Collection

@@ -59,7 +59,7 @@ async def test_a_windowed_group_holds_its_window_and_the_chunks_in_flight(
 
 
 @LAYOUTS
-@pytest.mark.parametrize(("plans_in_flight", "lookahead"), [(1, 0), (1, 5), (3, 0)])
+@pytest.mark.parametrize(("plans_in_flight", "lookahead"), [(1, 0), (1, 5), (2, 5), (3, 0)])
 async def test_a_lone_sequence_can_fill_a_context_that_only_fits_by_its_windows(
     text, clock, kv_groups, plans_in_flight, lookahead
 ):

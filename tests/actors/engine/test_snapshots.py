@@ -148,8 +148,8 @@ async def test_every_state_is_right_under_pressure_hang_ups_and_flushes(text, cl
         num_blocks=rng.choice([14, 24, 400]),
         num_states=rng.choice([1, 2, 3, 20]),
         max_step_tokens=rng.choice([5, 100]),
-        plans_in_flight=(in_flight := rng.choice([1, 2, 3])),
-        lookahead=2 if in_flight == 1 else 0,
+        plans_in_flight=rng.choice([1, 2, 3]),
+        lookahead=2,
         step_seconds=0.01,
     )
     worker.stops_early = rng.random() < 0.5
