@@ -75,6 +75,14 @@ class Network(Protocol):
         """[rows, hidden] to float32 [rows, vocab_size], which the caller may overwrite."""
 
 
+@runtime_checkable
+class CommitsRows(Protocol):
+    """The extra interface of a network whose `commit` a CUDA graph can hold."""
+
+    def commit_rows(self, accepted: ForwardBatch, places: Tensor) -> None:
+        """As `Network.commit`, given the result of `DeferredUpdates.accepted`."""
+
+
 EncoderRun = Generator[None, None, Tensor]
 
 

@@ -29,16 +29,17 @@ from tercet.model.compute.worker import serve
 from tercet.model.compute.worker.gpu.graphs import CAPTURE_SIZES, DecodeGraphs
 from tercet.model.protocol import WorkerConfig
 from tercet.model.specs.blocks import BLOCK_TYPES
-from tercet.model.specs.families import read_spec
+from tercet.model.specs.families import qwen_vision, read_spec
 from tercet.model.specs.spec import tensors_in
+from tercet.model.specs.tensors import Scope
 from tests.support import real_shapes
 from tests.support.simulated_device import install
 from tests.support.tiny_text import write_text_side
 
 GIB = 2**30
 CASES = {  # a config, the free GPU memory and the free RAM
-    "27b": (real_shapes.QWEN3_5_27B, 23 * GIB, 30 * GIB),
-    "35b": (real_shapes.QWEN3_5_35B, 11 * GIB, 30 * GIB),
+    "27b": (real_shapes.with_images(real_shapes.QWEN3_5_27B), 23 * GIB, 30 * GIB),
+    "35b": (real_shapes.with_images(real_shapes.QWEN3_5_35B), 11 * GIB, 30 * GIB),
     "gpt-oss": (real_shapes.GPT_OSS_20B, 15 * GIB, 0),
 }
 
@@ -89,12 +90,18 @@ class MeteredCard(TorchDispatchMode):
         return torch.empty(1, dtype=torch.uint8)
 
 
+def whole_spec(config):
+    """The spec, with any vision encoder."""
+    spec = read_spec(config)
+    return qwen_vision.with_encoder(spec, config, Scope()) if "vision_config" in config else spec
+
+
 def write_sparse_checkpoint(folder, config):
     """In bfloat16, except for gpt-oss's experts."""
     write_text_side(folder)
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {}
-    for tensor in tensors_in(read_spec(config)):
+    for tensor in tensors_in(whole_spec(config)):
         if "quantization_config" in config and len(tensor.stored_shape) == 3:
             experts, inputs, outputs = tensor.stored_shape
             tensors[f"{tensor.name}_blocks"] = "U8", (experts, outputs, inputs // 32, 16)

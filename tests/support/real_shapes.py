@@ -66,6 +66,9 @@ QWEN3_5_35B = QWEN3_5_27B | {
     "num_experts": 256,
     "num_experts_per_tok": 8,
 }
+_QWEN3_5_ENCODER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+_QWEN3_5_ENCODER |= {"num_position_embeddings": 2304, "patch_size": 16, "spatial_merge_size": 2}
+_QWEN3_5_ENCODER |= {"temporal_patch_size": 2, "hidden_act": "gelu_pytorch_tanh"}
 GPT_OSS_20B = {
     "model_type": "gpt_oss",
     "vocab_size": 201088,
@@ -100,6 +103,19 @@ _V4_ENCODINGS = {
     r"\.experts\.": "fp4",
     r"shared_experts|\.w[qo]_[ab]\.|attn\.wkv\.": "fp8",
 }
+
+
+def with_images(qwen3_5):
+    """As Qwen3.5 is published, with a vision encoder around the text model."""
+    return {
+        "model_type": qwen3_5["model_type"].removesuffix("_text"),
+        "text_config": qwen3_5,
+        "vision_config": _QWEN3_5_ENCODER | {"out_hidden_size": qwen3_5["hidden_size"]},
+        "tie_word_embeddings": False,
+        "image_token_id": 248056,
+        "vision_start_token_id": 248053,
+        "vision_end_token_id": 248054,
+    }
 
 
 def random_network(config, backend, weights_device=None):

@@ -5,6 +5,7 @@ that they had. Replaying it runs none of the function's Python, and capturing a 
 a tensor's value on the host fails.
 """
 
+import itertools
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -54,6 +55,19 @@ def _repeat(call, results):
             old.copy_(new)
 
 
+class _Event:
+    """The work is done already, but a worker that asks must wait a little, as on a GPU."""
+
+    def __init__(self):
+        self._queries = itertools.count()
+
+    def query(self):
+        return next(self._queries) >= 100
+
+    def synchronize(self):
+        pass
+
+
 class SimulatedDevice:
     device, is_unified = torch.device("cpu"), False
 
@@ -70,6 +84,9 @@ class SimulatedDevice:
 
     def warm_up(self, run):
         SimulatedDevice.capture(self, run)
+
+    def record_event(self):
+        return _Event()
 
     def capture(self, run):
         recorder, launch = _Recorder(), InterpretedFunction.run
@@ -103,3 +120,4 @@ def install(gpu, setattr=setattr, graph_sizes=(1,)):
     setattr(DeviceProperties, "of", lambda device: DeviceProperties(1, 99 << 10))
     for name in ("CAPTURE_SIZES", "_GRAPHS_WITH_EXPERTS_IN_RAM"):
         setattr(shard, name, graph_sizes)
+    setattr(shard, "DRAFT_SHAPES", shard.DRAFT_SHAPES[:1])

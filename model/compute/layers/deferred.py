@@ -8,10 +8,9 @@ of their own. That needs none of the large weights, and a slot never holds a dra
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 
-import torch
 from torch import Tensor
 
 from tercet.model.compute.network import ForwardBatch
@@ -22,10 +21,18 @@ class DeferredUpdates:
 
     def __init__(self, batch: ForwardBatch) -> None:
         self._batch = batch
-        starts = batch.query_starts.tolist() if batch.deferred else []
-        self._spans = [range(starts[index], starts[index + 1]) for index in batch.deferred]
-        self.rows = [row for span in self._spans for row in span]  # those sequences' tokens
         self._updates: list[tuple[Callable[..., object], Sequence[Tensor]]] = []
+
+    @cached_property
+    def _spans(self) -> list[range]:
+        """A CUDA graph never asks for these, as it can't read values on the host."""
+        starts = self._batch.query_starts.tolist() if self._batch.deferred else []
+        return [range(starts[index], starts[index + 1]) for index in self._batch.deferred]
+
+    @cached_property
+    def rows(self) -> list[int]:
+        """The deferred sequences' tokens."""
+        return [row for span in self._spans for row in span]
 
     def add(self, update: Callable[..., object], inputs: Sequence[Tensor]) -> None:
         """Each input has a row for each of `rows`.
@@ -34,12 +41,16 @@ class DeferredUpdates:
         """
         self._updates.append((update, inputs))
 
-    def accepted(self, counts: Sequence[int]) -> ForwardBatch:
-        """A batch of the first `counts` tokens of each deferred sequence."""
+    def accepted(self, counts: Sequence[int]) -> tuple[ForwardBatch, Tensor]:
+        """A batch of each deferred sequence's first `counts` tokens, and their places in `rows`."""
         batch, sequences = self._batch, list(self._batch.deferred)
         assert batch.states is not None
-        rows = [row for span, n in zip(self._spans, counts, strict=True) for row in span[:n]]
-        return ForwardBatch(
+        firsts = accumulate(map(len, self._spans[:-1]), initial=0)
+        places = [
+            n for at, count in zip(firsts, counts, strict=True) for n in range(at, at + count)
+        ]
+        rows = [self.rows[place] for place in places]
+        accepted = ForwardBatch(
             tokens=batch.tokens[rows],
             positions=batch.positions[rows],
             query_starts=batch.query_starts.new_tensor([0, *accumulate(counts)]),
@@ -47,15 +58,9 @@ class DeferredUpdates:
             wanted=batch.wanted[:0],
             states=batch.states[sequences],
         )
+        return accepted, batch.tokens.new_tensor(places)
 
-    def updates(
-        self, counts: Sequence[int], device: torch.device
-    ) -> Iterator[Callable[..., object]]:
-        """Each layer's update for those tokens, which still needs their context."""
-        firsts = accumulate(map(len, self._spans), initial=0)
-        places = [
-            first + n for first, count in zip(firsts, counts, strict=False) for n in range(count)
-        ]
-        index = torch.tensor(places, device=device)
+    def updates(self, places: Tensor) -> Iterator[Callable[..., object]]:
+        """Each layer's update for the tokens at these places, which still needs their context."""
         for update, inputs in self._updates:
-            yield partial(update, *(each.index_select(0, index) for each in inputs))
+            yield partial(update, *(each.index_select(0, places) for each in inputs))

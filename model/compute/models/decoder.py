@@ -62,10 +62,14 @@ class Decoder:
         return self._run_layers(self._embed(context), context, abandoned)
 
     def commit(self, counts: Sequence[int]) -> None:
+        assert self._deferred is not None
+        self.commit_rows(*self._deferred.accepted(counts))
+
+    def commit_rows(self, accepted: ForwardBatch, places: Tensor) -> None:
         deferred, self._deferred = self._deferred, None
         assert deferred is not None
-        context = ForwardContext(deferred.accepted(counts), self._backend, self._caches)
-        for update in deferred.updates(counts, context.device):
+        context = ForwardContext(accepted, self._backend, self._caches)
+        for update in deferred.updates(places.to(context.device)):
             update(context)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -89,6 +89,11 @@ class Sampler:
         return max(clamp_parameter(self.params.repetition_penalty), 1 / _MAX_PARAMETER)
 
     @property
+    def has_penalties(self) -> bool:
+        """Whether a draw depends on the tokens that have been accepted."""
+        return self.seen is not None or self._penalties is not None
+
+    @property
     def has_count_penalties(self) -> bool:
         """Whether the presence or the frequency penalty applies to any token yet."""
         return bool(self._counts)

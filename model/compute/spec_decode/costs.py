@@ -70,7 +70,9 @@ class StepCosts:
         """How long a step of this many rows should take. It is a guess until one has run."""
         return self._cost(rows) * median_low(self._one_row_seconds or [1.0])
 
-    def select(self, drafts: Sequence[Draft], rows: int, overhead: float = 0.0) -> Selection:
+    def select(
+        self, drafts: Sequence[Draft], rows: int, overhead: float = 0.0, most: int | None = None
+    ) -> Selection:
         """The likeliest draft tokens, as many as give the least time for each expected token.
 
         The step has `rows` rows without them, and making the drafts takes `overhead` seconds.
@@ -81,7 +83,7 @@ class StepCosts:
         unit = self.seconds(1)
         tokens, seconds = float(rows), unit * self._cost(rows) + overhead
         least, num_chosen = seconds / tokens, 0
-        for number, (probability, _) in enumerate(candidates, start=1):
+        for number, (probability, _) in enumerate(candidates[:most], start=1):
             tokens += probability
             seconds += unit * self._row_costs[_tier(rows + number)]
             if seconds / tokens < least:

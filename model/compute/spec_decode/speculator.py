@@ -1,8 +1,8 @@
 """The runner's one view of speculation: ask each proposer, and choose the tokens to verify."""
 
+import math
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from itertools import takewhile
 
 from tercet.model.compute.spec_decode.costs import Draft, StepCosts
@@ -23,10 +23,13 @@ class Speculator:
         self._stop_tokens = stop_tokens
         self._clock = clock
         self._costs = StepCosts()
+        self._last_step_end = -math.inf
 
-    def draft(self, requests: Sequence[DraftRequest], rows: int) -> list[list[int]]:
+    def draft(
+        self, requests: Sequence[DraftRequest], rows: int, most: int | None = None
+    ) -> list[list[int]]:
         """The tokens to verify for each request, in a step that has `rows` rows without them."""
-        if not requests or self._costs.needs_step_without_drafts:
+        if not requests or most == 0 or self._costs.needs_step_without_drafts:
             return [[] for _ in requests]
         for proposer in self._proposers:
             drafts = proposer.propose(requests, rows, self._costs)
@@ -34,18 +37,25 @@ class Speculator:
                 # The caches must end where the reply does, so no draft includes a stop token.
                 usable = list(takewhile(lambda each: each[0] not in self._stop_tokens, draft))
                 request.best = max(request.best, usable, key=_expected_tokens)
-        counts = self._costs.select([request.best for request in requests], rows).counts
+        counts = self._costs.select([request.best for request in requests], rows, most=most).counts
         return [
             [token for token, _ in request.best[:count]]
             for request, count in zip(requests, counts, strict=True)
         ]
 
-    @contextmanager
-    def timing(self, decodes: Collection[object] | None, rows: int) -> Iterator[None]:
-        """Measure the step that runs within. The arguments are those of `StepCosts.observe`."""
-        began = self._clock()
-        yield
-        self._costs.observe(decodes, rows, self._clock() - began)
+    def time_step(self, decodes: Collection[object] | None, rows: int) -> Callable[[], None]:
+        """Begin to measure a step, and return the function to call at its end.
+
+        The arguments are those of `StepCosts.observe`. A step that is launched while the last one
+        runs counts from that one's end.
+        """
+        launched = self._clock()
+
+        def end() -> None:
+            began, self._last_step_end = max(launched, self._last_step_end), self._clock()
+            self._costs.observe(decodes, rows, self._last_step_end - began)
+
+        return end
 
     def release(self, sequence: DraftSequence) -> None:
         for proposer in self._proposers:

@@ -37,7 +37,7 @@ def main() -> None:
         from tercet.model.compute.worker.serve import serve  # imports torch, which takes seconds
 
     with suppress(EOFError, BrokenPipeError):
-        serve(os.fdopen(steps, "rb"), outbox, controls)
+        serve(os.fdopen(steps, "rb", buffering=0), outbox, controls)
     os._exit(0)  # nothing needs saving, and torch is slow to unload
 
 

@@ -4,7 +4,8 @@
 executor also says how large a step may be, and how many steps may be in flight.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
@@ -20,6 +21,19 @@ _LOGIT_ROWS = 64  # held at a time: 39 MB at a vocabulary of 150,000
 Wanted = tuple[WorkerSequence, int]  # a position whose logits are needed
 
 
+def placeholder(row: int) -> int:
+    """Stands in a batch for the token of this row of the last `Decisions`."""
+    return -1 - row
+
+
+@dataclass(frozen=True, slots=True)
+class Decisions:
+    # For each row, its logits in the host's memory, or the token that was sampled on the device.
+    rows: Iterable[Tensor | SampledRow] = ()
+    is_ready: Callable[[], bool] = lambda: True  # Until it is, reading `rows` waits for the device.
+    on_device: Container[int] = ()  # the rows that can have a `placeholder`
+
+
 class Executor(Protocol):
     max_step_tokens: int
     max_steps_in_flight: int
@@ -33,8 +47,10 @@ class Executor(Protocol):
     def forward(self, batch: ForwardBatch, abandoned: Callable[[], bool]) -> Tensor | None:
         """As `Network.forward`, for a batch in the host's memory."""
 
-    def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> Iterable[Tensor | SampledRow]:
-        """For each row, its logits in the host's memory, or the token that was sampled there."""
+    def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> Decisions: ...
+
+    def most_draft_tokens(self, sequences: int, tokens: int) -> int | None:
+        """How many can be added to a step of this size, if there is a limit."""
 
     def commit(self, counts: Sequence[int]) -> None:
         """As `Network.commit`."""
@@ -57,9 +73,14 @@ class HostExecutor:
     def forward(self, batch: ForwardBatch, abandoned: Callable[[], bool]) -> Tensor | None:
         return self._network.forward(batch, abandoned)
 
-    def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> Iterator[Tensor]:
-        for first in range(0, hidden.shape[0], _LOGIT_ROWS):
-            yield from self._network.logits(hidden[first : first + _LOGIT_ROWS]).unbind()
+    def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> Decisions:
+        parts = (
+            hidden[first : first + _LOGIT_ROWS] for first in range(0, len(hidden), _LOGIT_ROWS)
+        )
+        return Decisions(row for part in parts for row in self._network.logits(part).unbind())
+
+    def most_draft_tokens(self, sequences: int, tokens: int) -> None:
+        return None
 
     def commit(self, counts: Sequence[int]) -> None:
         self._network.commit(counts)

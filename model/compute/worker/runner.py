@@ -3,6 +3,9 @@
 A step updates the sequences, runs the cache operations, adds draft tokens for speculative decoding,
 packs every chunk into one `ForwardBatch`, and samples or pools. Prefills and decodes share it.
 
+A step has three phases: `launch`, `sample` and `finish`. On a GPU the first two only queue work, so
+`overlap.py` can launch the next step before this one is finished.
+
 Whatever goes wrong with one sequence (its tokens, its grammar, its logits) fails that sequence
 alone, and it stays failed until it is released. A fault of the network itself is raised.
 """
@@ -10,6 +13,7 @@ alone, and it stays failed until it is released. A fault of the network itself i
 import time
 from array import array
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -25,7 +29,7 @@ from tercet.model.compute.sampling.sampler import SampledRow
 from tercet.model.compute.spec_decode.proposer import DraftRequest
 from tercet.model.compute.spec_decode.speculator import Speculator
 from tercet.model.compute.worker.encoder_cache import EncoderCache
-from tercet.model.compute.worker.executor import Executor, HostExecutor
+from tercet.model.compute.worker.executor import Decisions, Executor, HostExecutor, placeholder
 from tercet.model.compute.worker.pooling import Pooler
 from tercet.model.compute.worker.sequence import SharedPrompt, StartMatcher, WorkerSequence, as_fork
 from tercet.model.protocol import (
@@ -109,6 +113,22 @@ class ActiveChunk:
         return self.tokens == self.draft_tokens[:count]
 
 
+@dataclass(eq=False, slots=True)
+class LaunchedStep:
+    """A step between `ModelRunner.launch` and `ModelRunner.finish`."""
+
+    scheduled: SchedulerOutput
+    began: float
+    read: list[bytes]
+    chunks: dict[int, ActiveChunk]  # It is emptied if the pass is abandoned or runs out of memory.
+    fresh: dict[int, ActiveChunk] = field(default_factory=dict)  # those in the forward pass
+    hidden: Tensor | None = None
+    kept_hidden: dict[ActiveChunk, Tensor] = field(default_factory=dict)  # for proposers
+    rows: list[tuple[int, int]] = field(default_factory=list)  # their sequences and positions
+    decisions: Decisions = field(default_factory=Decisions)  # for `rows`
+    end_timing: Callable[[], None] = lambda: None
+
+
 def pack_batch(chunks: list[ActiveChunk], with_states: bool) -> ForwardBatch:
     tokens, positions, wanted, query_starts = array("i"), array("i"), array("i"), array("i", [0])
     most_blocks = max(len(chunk.sequence.block_table) for chunk in chunks)
@@ -121,6 +141,9 @@ def pack_batch(chunks: list[ActiveChunk], with_states: bool) -> ForwardBatch:
             embedded.append((offset + position, rows))
         wanted.extend([offset + at for at in (*chunk.for_proposers, *chunk.wanted_positions())])
         tokens.extend(chunk.sequence.tokens[chunk.start : chunk.end])
+        if chunk.end > len(chunk.sequence.tokens):
+            assert chunk.sequence.placeholder is not None
+            tokens.append(chunk.sequence.placeholder)
         tokens.extend(chunk.draft_tokens)
         positions.extend(range(chunk.start, chunk.end + len(chunk.draft_tokens)))
         query_starts.append(len(tokens))
@@ -187,10 +210,19 @@ class ModelRunner:
         self._sequences: dict[int, WorkerSequence] = {}
         self._prompts: dict[int | None, SharedPrompt] = {}  # by group
         self._errors: dict[int, str] = {}
+        self._last_step_end = 0.0
 
     def run(
         self, step: SchedulerOutput, is_abandoned: Callable[[int], bool] = lambda step: False
     ) -> RunnerOutput:
+        launched = self.launch(step, is_abandoned)
+        self.sample(launched)
+        return self.finish(launched)
+
+    def launch(
+        self, step: SchedulerOutput, is_abandoned: Callable[[int], bool] = lambda step: False
+    ) -> LaunchedStep:
+        """All up to the forward pass. The last step may be unfinished, unless either has drafts."""
         began = time.perf_counter()
         for id in step.released:
             self._release(id)
@@ -207,19 +239,63 @@ class ModelRunner:
             chunks = {id: chunk for id, chunk in prepared if chunk}
             if self._disk:
                 self._advance_loads(is_idle=not chunks)
-            try:
-                if chunks and not self._run_chunks(chunks, partial(is_abandoned, step.step)):
-                    chunks = {}
-            except torch.OutOfMemoryError as error:
-                self._fail_largest(chunks, error)
-                chunks = {}
-        outputs = [self._output(c, chunks.get(c.sequence)) for c in step.chunks]
+        launched = LaunchedStep(step, began, outcome.read, chunks)
+        if chunks:
+            with self._computing(launched):
+                self._add_drafts(launched)
+                self._forward(launched, partial(is_abandoned, step.step))
+        return launched
+
+    def sample(self, launched: LaunchedStep) -> None:
+        """The last step must be finished, because grammars and penalties need its tokens."""
+        if (hidden := launched.hidden) is None:
+            return
+        chunks, launched.hidden = launched.fresh, None
+        with self._computing(launched):
+            keeping = [chunk for chunk in chunks.values() if self._keeps_hidden(chunk)]
+            if keeping or any(chunk.sequence.pooler for chunk in chunks.values()):
+                counts = [len(c.for_proposers) + len(c.wanted_positions()) for c in chunks.values()]
+                by_chunk = dict(zip(chunks.values(), hidden.split_with_sizes(counts), strict=True))
+                # A CUDA graph's result is overwritten by the next replay.
+                launched.kept_hidden = {chunk: by_chunk[chunk].clone() for chunk in keeping}
+                hidden = self._pool(chunks, by_chunk)
+            decided = ((id, chunk) for id, chunk in chunks.items() if not chunk.sequence.pooler)
+            rows = [(id, at) for id, chunk in decided for at in chunk.wanted_positions()]
+            decisions = self._executor.decide(
+                hidden, [(chunks[id].sequence, at) for id, at in rows]
+            )
+            launched.rows, launched.decisions = rows, decisions
+            for row, (id, position) in enumerate(rows):
+                if row in decisions.on_device and position not in chunks[id].scored:
+                    chunks[id].sequence.placeholder = placeholder(row)
+
+    def finish(self, launched: LaunchedStep) -> RunnerOutput:
+        """Wait for the step's tokens, and give them to its sequences."""
+        for chunk in launched.fresh.values():
+            chunk.sequence.placeholder = None
+        if launched.chunks:
+            with self._computing(launched):
+                self._consume_decisions(launched)
+                self._consume_pending_logits(launched)
+                launched.end_timing()
+        step = launched.scheduled
+        outputs = [self._output(c, launched.chunks.get(c.sequence)) for c in step.chunks]
         forgotten = self._disk.take_forgotten() if self._disk else []
         disk_speed = self._disk.take_seconds_per_byte() if self._disk else None
-        seconds = time.perf_counter() - began
+        began, self._last_step_end = max(launched.began, self._last_step_end), time.perf_counter()
+        seconds = self._last_step_end - began
         return RunnerOutput(
-            step.epoch, step.step, outputs, seconds, forgotten, outcome.read, disk_speed
+            step.epoch, step.step, outputs, seconds, forgotten, launched.read, disk_speed
         )
+
+    @contextmanager
+    def _computing(self, launched: LaunchedStep) -> Iterator[None]:
+        try:
+            with torch.inference_mode():
+                yield
+        except torch.OutOfMemoryError as error:
+            self._fail_largest(launched.chunks, error)
+            launched.chunks = {}
 
     def _release(self, id: int) -> None:
         self._drop(id)
@@ -284,7 +360,7 @@ class ModelRunner:
                 return None
             sequence.lost |= sequence.loads.has_failed
             sequence.loads = None
-        if start == end or end > len(sequence.tokens) or sequence.lost:
+        if start == end or end > sequence.num_known_tokens or sequence.lost:
             return None
         try:
             reach = self._encoder_cache.reach(sequence.multimodal_inputs, start, end)
@@ -323,23 +399,26 @@ class ModelRunner:
             return "a block is outside the pool"
         if self._num_states and not 0 <= sequence.state < self._num_states:
             return "its state is outside the slots"
-        if scheduled.sample and (scheduled.count == 0 or end < len(sequence.tokens)):
+        if scheduled.sample and (scheduled.count == 0 or end < sequence.num_known_tokens):
             return "sampling needs the sequence's last token"
         return None
 
-    def _run_chunks(self, chunks: dict[int, ActiveChunk], is_abandoned: Callable[[], bool]) -> bool:
-        """Add draft tokens, and compute. Return False if the pass was abandoned."""
+    def _add_drafts(self, launched: LaunchedStep) -> None:
+        chunks = launched.chunks
         rows = sum(chunk.num_rows for chunk in chunks.values())
         is_decode = rows == len(chunks) and all(
             chunk.sequence.pending_logits is None for chunk in chunks.values()
         )
         drafting = [c for id, c in chunks.items() if c.lookahead and self._can_verify_drafts(id)]
         requests = [DraftRequest(chunk.sequence.drafting, chunk.lookahead) for chunk in drafting]
-        for chunk, tokens in zip(drafting, self._speculator.draft(requests, rows), strict=True):
+        most = self._executor.most_draft_tokens(len(chunks), rows)
+        for chunk, tokens in zip(
+            drafting, self._speculator.draft(requests, rows, most), strict=True
+        ):
             chunk.draft_tokens = tokens
             rows += len(tokens)
-        with self._speculator.timing(frozenset(chunks) if is_decode else None, rows):
-            return self._compute(chunks, is_abandoned)
+        decodes = frozenset(chunks) if is_decode else None
+        launched.end_timing = self._speculator.time_step(decodes, rows)
 
     def _can_verify_drafts(self, id: int) -> bool:
         try:
@@ -348,54 +427,47 @@ class ModelRunner:
             self._fail(id, error)
             return False
 
-    def _compute(self, chunks: dict[int, ActiveChunk], is_abandoned: Callable[[], bool]) -> bool:
-        """Run the forward pass and sample. Return False if the pass was abandoned."""
+    def _forward(self, launched: LaunchedStep, is_abandoned: Callable[[], bool]) -> None:
         # Recurrent state can't take a position twice, so logits that await a grammar were kept.
-        pending, fresh = {}, {}
-        for id, chunk in chunks.items():
-            if chunk.sequence.pending_logits is None:
-                fresh[id] = chunk
-            else:
-                pending[id] = chunk.sequence.pending_logits
-        if fresh:
-            if self._num_states and all(c.end - c.start == 1 for c in fresh.values()):
-                # Stopping would corrupt states that are worth caching, and a decode step is short.
-                is_abandoned = never
-            if not self._forward_and_sample(fresh, is_abandoned):
-                return False
-        timeout = 0.0 if fresh else _IDLE_WAIT / len(pending)
-        for id, logits in pending.items():
-            chunks[id].sequence.pending_logits = None
-            self._consume_logits(id, chunks[id], chunks[id].end - 1, logits, timeout)
-        return True
-
-    def _forward_and_sample(
-        self, chunks: dict[int, ActiveChunk], is_abandoned: Callable[[], bool]
-    ) -> bool:
+        fresh = {id: c for id, c in launched.chunks.items() if c.sequence.pending_logits is None}
+        if not fresh:
+            return
+        if self._num_states and all(chunk.end - chunk.start == 1 for chunk in fresh.values()):
+            # Stopping would corrupt states that are worth caching, and a decode step is short.
+            is_abandoned = never
         num_kept = self._speculator.num_hidden_states
-        keeping = [c for c in chunks.values() if num_kept and not (c.scored or c.sequence.pooler)]
-        for chunk in keeping:
-            first = max(chunk.start, len(chunk.sequence.tokens) - num_kept)
+        for chunk in filter(self._keeps_hidden, fresh.values()):
+            first = max(chunk.start, chunk.sequence.num_known_tokens - num_kept)
             chunk.for_proposers = range(first, chunk.end - chunk.sample)
-        batch = pack_batch(list(chunks.values()), with_states=self._num_states > 0)
-        if (hidden := self._executor.forward(batch, is_abandoned)) is None:
-            return False
-        by_chunk = {}
-        if keeping or any(chunk.sequence.pooler for chunk in chunks.values()):
-            counts = [len(c.for_proposers) + len(c.wanted_positions()) for c in chunks.values()]
-            by_chunk = dict(zip(chunks.values(), hidden.split_with_sizes(counts), strict=True))
-            hidden = self._pool(chunks, by_chunk)
-        decided = ((id, chunk) for id, chunk in chunks.items() if not chunk.sequence.pooler)
-        rows = [(id, at) for id, chunk in decided for at in chunk.wanted_positions()]
-        logits_rows = self._executor.decide(hidden, [(chunks[id].sequence, at) for id, at in rows])
-        for (id, position), logits in zip(rows, logits_rows, strict=True):
+        batch = pack_batch(list(fresh.values()), with_states=self._num_states > 0)
+        launched.fresh, launched.hidden = fresh, self._executor.forward(batch, is_abandoned)
+        if launched.hidden is None:
+            launched.end_timing()
+            launched.chunks = {}
+
+    def _keeps_hidden(self, chunk: ActiveChunk) -> bool:
+        is_wanted = self._speculator.num_hidden_states > 0
+        return is_wanted and not (chunk.scored or chunk.sequence.pooler)
+
+    def _consume_decisions(self, launched: LaunchedStep) -> None:
+        chunks = launched.fresh
+        for (id, position), logits in zip(launched.rows, launched.decisions.rows, strict=True):
             self._consume_logits(id, chunks[id], position, logits, timeout=0.0)
-        if batch.deferred:
-            self._executor.commit([c.computed - c.start for c in chunks.values() if c.draft_tokens])
-        for chunk in keeping:
+        counts = [chunk.computed - chunk.start for chunk in chunks.values() if chunk.draft_tokens]
+        if counts and self._num_states:
+            self._executor.commit(counts)
+        num_kept = self._speculator.num_hidden_states
+        for chunk, hidden in launched.kept_hidden.items():
             if (count := chunk.computed - (first := chunk.for_proposers.start)) > 0:
-                chunk.sequence.drafting.hidden.append(first, by_chunk[chunk][:count], num_kept)
-        return True
+                chunk.sequence.drafting.hidden.append(first, hidden[:count], num_kept)
+
+    def _consume_pending_logits(self, launched: LaunchedStep) -> None:
+        pending = {id: chunk for id, chunk in launched.chunks.items() if id not in launched.fresh}
+        for id, chunk in pending.items():
+            logits, chunk.sequence.pending_logits = chunk.sequence.pending_logits, None
+            assert logits is not None
+            timeout = 0.0 if launched.fresh else _IDLE_WAIT / len(pending)
+            self._consume_logits(id, chunk, chunk.end - 1, logits, timeout)
 
     def _pool(self, chunks: dict[int, ActiveChunk], hidden: dict[ActiveChunk, Tensor]) -> Tensor:
         """Give the pooled sequences their rows, and return the rows whose logits are wanted."""

@@ -79,6 +79,8 @@ class WorkerSequence:
         self.mrope = prompt.mrope
         self.state = new.state
         self.pending_logits: Tensor | None = None  # logits that wait for the grammar to compile
+        # For its next token, while that has been sampled on the device but not read back.
+        self.placeholder: int | None = None
         self.loads: DiskLoads | None = None  # until it has resumed after them
         self.lost = False  # one of its blocks failed to load, or its step ran out of memory
         self._num_scored_positions = len(prompt.tokens) - 1 if new.score_prompt else 0
@@ -95,6 +97,11 @@ class WorkerSequence:
             partial(_adjust_and_draw, self.sampler),
             is_greedy=self.sampler.params.temperature < MIN_TEMPERATURE,
         )
+
+    @property
+    def num_known_tokens(self) -> int:
+        """Those that a batch can name."""
+        return len(self.tokens) + (self.placeholder is not None)
 
     def scored_positions(self, start: int, end: int) -> range:
         """The positions among these whose logits give a prompt token's logprob."""

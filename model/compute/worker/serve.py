@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+from functools import partial
 from typing import BinaryIO
 
 import msgspec
@@ -18,8 +19,9 @@ from tercet.model.compute.sampling.constraints import GrammarMatchers
 from tercet.model.compute.spec_decode.proposer import MAX_DRAFT_TOKENS
 from tercet.model.compute.spec_decode.speculator import Speculator
 from tercet.model.compute.worker.control import Controls
+from tercet.model.compute.worker.overlap import OverlappedSteps
 from tercet.model.compute.worker.parallel.driver import ParallelExecutor
-from tercet.model.compute.worker.pipes import PipeWriter, receive
+from tercet.model.compute.worker.pipes import PipeWriter, has_message, receive
 from tercet.model.compute.worker.proposers import start_proposers
 from tercet.model.compute.worker.runner import ModelRunner
 from tercet.model.compute.worker.shard import ModelShard, load_shard, refusals
@@ -43,11 +45,16 @@ def serve(inbox: BinaryIO, outbox: PipeWriter, controls: Controls) -> None:
     gc.freeze()  # Otherwise a full collection would walk all of torch's objects in mid-stream.
     outbox.send(info)
     decoder = msgspec.msgpack.Decoder(SchedulerOutput)
+    overlapped = OverlappedSteps(runner, outbox.send, partial(has_message, inbox))
     while True:
         step = decoder.decode(receive(inbox))
-        with controls.step():
-            result = runner.run(step, lambda number: number == controls.abandoned_step)
-        outbox.send(result)
+        if info.max_steps_in_flight > 1:
+            with controls.step():
+                overlapped.run(step)
+        else:
+            with controls.step():
+                result = runner.run(step, lambda number: number == controls.abandoned_step)
+            outbox.send(result)
 
 
 def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
@@ -84,8 +91,7 @@ def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
     fingerprint = hashlib.sha256(checkpoint.identity() + numerics)
     kv_format = hashlib.sha256(checkpoint.identity(any_copy=True) + numerics)
     disk = open_disk_tier(config, kv.block_bytes, fingerprint.hexdigest())
-    # Accepted drafts would shift the positions of a step that has been scheduled already.
-    speculates = config.speculate and spec.generates and executor.max_steps_in_flight == 1
+    speculates = config.speculate and spec.generates
     proposers, speculation_notes = (
         start_proposers(checkpoint, network, planned, config) if speculates else ([], [])
     )
@@ -100,6 +106,8 @@ def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
         kv,
         pooler=spec.pooler,
     )
+    if executor.most_draft_tokens(1, 1) == 0:  # The executor's notes say why.
+        speculates, speculation_notes = False, []
     pool_notes = () if spec.text_encoder else pool.notes
     info = WorkerInfo(
         block_size=network.block_size,

@@ -16,7 +16,7 @@ from tercet.model.compute.models.loading import load_network
 from tercet.model.compute.network import Network
 from tercet.model.compute.worker.executor import Executor, HostExecutor
 from tercet.model.compute.worker.gpu.executor import GpuExecutor
-from tercet.model.compute.worker.gpu.graphs import CAPTURE_SIZES
+from tercet.model.compute.worker.gpu.graphs import CAPTURE_SIZES, DRAFT_SHAPES
 from tercet.model.errors import StartupError
 from tercet.model.machine import usable_cores
 from tercet.model.protocol import Note, WorkerConfig
@@ -95,6 +95,7 @@ def open_executor(
         graph_sizes=sizes,
         rank=rank,
         context_length=config.context_length,
+        draft_shapes=DRAFT_SHAPES if config.speculate else (),
     )
 
 

@@ -17,7 +17,8 @@ import triton
 from torch import Tensor
 
 from tercet.model.compute.backends.composed import ConcatenatedLinear, ReorderedLinear
-from tercet.model.compute.backends.cuda.kernels import delta_net, sinkhorn, sparse
+from tercet.model.compute.backends.cuda.delta_net import TritonDeltaNet
+from tercet.model.compute.backends.cuda.kernels import sinkhorn, sparse
 from tercet.model.compute.backends.cuda.kernels.attention import attend
 from tercet.model.compute.backends.cuda.kernels.experts import TritonMoe, can_stack
 from tercet.model.compute.backends.cuda.kernels.linear import (
@@ -40,13 +41,13 @@ from tercet.model.compute.backends.interface import (
     DeltaNetParams,
     ExactMatrix,
     Expert,
+    FusedDeltaNet,
     FusedMoe,
     Linear,
     Matrix,
     MlpLayers,
     Norm,
     RouterParams,
-    StateMetadata,
 )
 from tercet.model.compute.backends.reference.backend import (
     LoopedMoe,
@@ -56,7 +57,7 @@ from tercet.model.compute.backends.reference.backend import (
 from tercet.model.compute.backends.reference.sinkhorn import Balance, Sinkhorn
 from tercet.model.compute.backends.reference.sparse import SparseKernels
 from tercet.model.specs.precision import GPU_BLOCKS, WeightFormat, embedding_format
-from tercet.model.specs.spec import Activation, DeltaNetSpec, Heads
+from tercet.model.specs.spec import Activation, Heads
 
 
 class TritonBackend:
@@ -179,24 +180,14 @@ class TritonBackend:
 
     def delta_net_block(
         self, norm: Norm | None, qkvz: Linear, params: DeltaNetParams, output: Linear
-    ) -> Callable[[Tensor, StateMetadata, Tensor], None]:
-        norm, params = norm and self.norm_on_device(norm), self.delta_net_on_device(params)
-        project, project_out = self._apply_of(qkvz), self._apply_of(output)
-        channels, columns, beta_and_dt = params.taps.shape[1], None, params.beta_and_dt
-        if params.spec.is_interleaved:
-            columns, rows = (order.to(self.device) for order in _deinterleaving(params.spec))
-            beta_and_dt = beta_and_dt.index_select(0, rows)
-
-        def block(hidden: Tensor, metadata: StateMetadata, out: Tensor) -> None:
-            x = rms_norm(hidden, norm, torch.float32) if norm else hidden
-            projected = project(x.to(self.precision).contiguous())
-            if columns is not None:
-                projected = projected.index_select(1, columns)
-            qkv = delta_net.convolve(params, projected[:, :channels], metadata)
-            heads = delta_net.delta_rule(params, qkv, x @ beta_and_dt.T, metadata)
-            out += project_out(delta_net.gated_norm(params, heads, projected[:, channels:]))
-
-        return block
+    ) -> FusedDeltaNet:
+        return TritonDeltaNet(
+            norm and self.norm_on_device(norm),
+            self._apply_of(qkvz),
+            self.delta_net_on_device(params),
+            self._apply_of(output),
+            self.precision,
+        )
 
     def moe_block(
         self, norm: Norm | None, router: RouterParams, experts: FusedMoe, shared: MlpLayers | None
@@ -257,14 +248,3 @@ class TritonBackend:
             parts = list(map(self._apply_of, layer.parts))
             return lambda x: torch.cat([part(x) for part in parts], dim=1)
         return lambda x: layer(x.float()).to(self.precision)
-
-
-def _deinterleaving(spec: DeltaNetSpec) -> tuple[Tensor, Tensor]:
-    """The orders that put the outputs of `qkvz`, and of `beta_and_dt`, part after part."""
-    sharing = spec.value_heads // spec.key_heads
-
-    def order(widths: list[int]) -> Tensor:
-        places = torch.arange(spec.key_heads * sum(widths)).view(spec.key_heads, -1)
-        return torch.cat([part.flatten() for part in places.split_with_sizes(widths, dim=1)])
-
-    return order([spec.key_dim] * 2 + [sharing * spec.value_dim] * 2), order([sharing] * 2)

@@ -23,13 +23,13 @@ from tercet.model.compute.backends.interface import (
     AttentionParams,
     DeltaNetParams,
     Expert,
+    FusedDeltaNet,
     FusedMoe,
     Linear,
     Matrix,
     MlpLayers,
     Norm,
     RouterParams,
-    StateMetadata,
 )
 from tercet.model.compute.backends.reference import sparse
 from tercet.model.compute.backends.reference.backend import (
@@ -158,7 +158,7 @@ class CheckedBackend:
 
     def delta_net_block(
         self, norm: Norm | None, qkvz: Linear, params: DeltaNetParams, output: Linear
-    ) -> Callable[[Tensor, StateMetadata, Tensor], None] | None:
+    ) -> FusedDeltaNet | None:
         spec = params.spec
         shape = (spec.key_heads, spec.key_dim, spec.value_heads, spec.value_dim, len(params.taps))
         test = partial(self_test.check_delta_net, self._kernels, params)

@@ -38,6 +38,15 @@ def handling_host_work(handle: Callable[[HostWork], None]) -> Iterator[None]:
         _handle_host_work.reset(token)
 
 
+class Event(Protocol):
+    """A point in the device's queue of work."""
+
+    def query(self) -> bool:
+        """Whether the device has reached it."""
+
+    def synchronize(self) -> None: ...
+
+
 class GpuDevice(Protocol):
     device: torch.device
     is_unified: bool  # Its memory is the host's, as on a DGX Spark or a Jetson.
@@ -56,6 +65,9 @@ class GpuDevice(Protocol):
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         """Capture `run` as a graph, and return a function that replays it on the same addresses."""
+
+    def record_event(self) -> Event:
+        """The point after all that has been queued so far."""
 
 
 class CudaDevice:
@@ -131,6 +143,10 @@ class CudaDevice:
         finally:
             torch.cuda.set_stream(stream)  # A failed capture leaves torch on the capture's stream.
         return replay
+
+    def record_event(self) -> Event:
+        event: Event = torch.cuda.current_stream().record_event()
+        return event
 
 
 def select(index: int) -> None:

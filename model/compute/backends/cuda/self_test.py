@@ -158,7 +158,7 @@ def check_attention(kernels: TritonBackend, attention: AttentionParams) -> None:
 
 
 def check_delta_net(kernels: TritonBackend, params: DeltaNetParams) -> None:
-    """Two sequences' prompts and then a decode step, from slots that hold NaN."""
+    """Two sequences' prompts from slots that hold NaN, a deferred step, and that step again."""
     spec, (taps, channels), device = params.spec, params.taps.shape, kernels.device
     heads, norm = spec.value_heads, Norm(1 + _randn(spec.value_dim) / 4, 1e-6)
     params = DeltaNetParams(
@@ -170,9 +170,11 @@ def check_delta_net(kernels: TritonBackend, params: DeltaNetParams) -> None:
     shapes = (2, taps - 1, channels), (2, heads * spec.key_dim, spec.value_dim)
     conv_states, states = (torch.full(shape, torch.nan, device=device) for shape in shapes)
     slots = torch.tensor([1, 0], dtype=torch.int32).to(device)
-    for step in (slice(0, 2), slice(2, 3)):
+    for step, deferred in ((slice(0, 2), ()), (slice(2, 3), (0, 1)), (slice(2, 3), ())):
         batch = _batch([(step.start, step.stop - step.start)] * 2, device)
-        metadata = StateMetadata(replace(batch, states=slots), conv_states, states)
+        metadata = StateMetadata(
+            replace(batch, states=slots, deferred=deferred), conv_states, states
+        )
         x, gates = (
             each[:, step].flatten(0, 1).contiguous().to(device) for each in (qkvz, beta_and_dt)
         )

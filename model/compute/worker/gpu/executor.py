@@ -1,12 +1,13 @@
 """The `Executor` for a GPU, which sizes the KV cache and runs the model runner's steps.
 
 A step makes two copies to the device, for the batch and for the sampler's inputs, and one copy
-back. The host waits only for that last copy, so it computes grammar masks and queues the sampler
-while the layers are still running.
+back. Nothing here waits for the device until that copy is read. The sampled tokens also stay on the
+device, where they replace the placeholders of a step that is launched before then.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,11 +16,12 @@ from tercet.model.compute.backends.cuda.device import GpuDevice
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.network import ForwardBatch, Network
 from tercet.model.compute.sampling.sampler import SampledRow
-from tercet.model.compute.worker.executor import Wanted
+from tercet.model.compute.worker.executor import Decisions, Wanted
 from tercet.model.compute.worker.gpu import sampling
 from tercet.model.compute.worker.gpu.graphs import CAPTURE_SIZES, CaptureError, DecodeGraphs
 from tercet.model.compute.worker.gpu.profile_run import profile_run
-from tercet.model.compute.worker.gpu.transfer import upload_batch
+from tercet.model.compute.worker.gpu.static_batch import Shape
+from tercet.model.compute.worker.gpu.transfer import download, upload_batch
 from tercet.model.compute.worker.sequence import WorkerSequence
 from tercet.model.errors import StartupError
 from tercet.model.protocol import Note
@@ -42,6 +44,7 @@ class GpuExecutor:
         graph_sizes: tuple[int, ...] = CAPTURE_SIZES,
         rank: Rank | None = None,  # the one that the network was built with
         context_length: int | None = None,  # that the operator asked for
+        draft_shapes: tuple[Shape, ...] = (),  # Without any, no draft tokens are verified.
     ) -> None:
         self.max_step_tokens = step_tokens
         self.notes: tuple[Note, ...] = ()
@@ -50,7 +53,10 @@ class GpuExecutor:
         self._rank = rank or Rank()
         self._graph_sizes = graph_sizes
         self._context_length = context_length or network.context_length
+        self._draft_shapes = draft_shapes
         self._graphs: DecodeGraphs | None = None
+        self._sampled: Tensor | None = None  # the last step's tokens, on the first rank
+        self._last: tuple[ForwardBatch, Shape | None] | None = None  # what `commit` refers to
 
     def kv_memory(self, asked: int | None) -> int:
         """The bytes for KV and state: the free memory, less what the profile run needed.
@@ -104,57 +110,98 @@ class GpuExecutor:
         """Allocate the KV cache, and capture the decode graphs."""
         # The rows that pad a graph's batch get a block of their own, and a state slot if needed.
         self._network.allocate_kv(num_blocks + 1, num_states + 1 if num_states else 0)
-        graphs = DecodeGraphs(self._network, self._gpu, self._rank, num_blocks, num_states)
+        self._graphs = DecodeGraphs(self._network, self._gpu, self._rank, num_blocks, num_states)
         sizes = self._graph_sizes_for(self.max_step_tokens)
         if num_states:  # No more sequences than that can run, so one graph as large is enough.
             sizes = sizes[: bisect_left(sizes, num_states) + 1]
+        text = f"Decode steps of up to {max(sizes, default=0)} sequences are replayed as graphs."
         try:
-            with torch.inference_mode():
-                mismatches = graphs.capture(sizes)
+            self._capture([Shape(size, size) for size in sizes], text)
         except CaptureError as reason:
-            self.notes += (Note(str(reason), is_warning=True),)
-            return
-        self._graphs = graphs
-        self.notes += (
-            Note(
-                f"Decode steps of up to {max(sizes, default=0)} sequences are replayed as graphs."
-            ),
-            *(
-                Note(
-                    f"The graph for {size} sequences {mismatch}, so those steps do without.",
-                    is_warning=True,
-                )
-                for size, mismatch in mismatches.items()
-            ),
-        )
+            self.notes += (Note(f"Decode is slower, as {reason}.", is_warning=True),)
+        if self._draft_shapes:
+            most = max(shape.sequences for shape in self._draft_shapes) - 1
+            text = f"Draft tokens are verified in graphs, in steps of up to {most} sequences."
+            try:
+                self._capture(self._draft_shapes, text)
+            except CaptureError as reason:
+                self.notes += (Note(f"No draft tokens are verified, as with them {reason}."),)
+
+    def _capture(self, shapes: Sequence[Shape], success: str) -> None:
+        assert self._graphs is not None
+        with torch.inference_mode():
+            mismatches = self._graphs.capture(shapes)
+        self.notes += (Note(success),)
+        for shape, mismatch in mismatches.items():
+            drafts = " with draft tokens" if shape.draft_tokens else ""
+            name = f"The graph for {shape.sequences} sequences{drafts}"
+            self.notes += (Note(f"{name} {mismatch}, so those steps do without.", is_warning=True),)
+
+    def most_draft_tokens(self, sequences: int, tokens: int) -> int:
+        """Only a graph verifies any, since a step of eager launches costs more than they save."""
+        is_decode = tokens == sequences
+        return self._graphs.most_draft_tokens(sequences) if self._graphs and is_decode else 0
 
     def forward(self, batch: ForwardBatch, abandoned: Callable[[], bool]) -> Tensor | None:
         """Ignores `abandoned`, because the next step is scheduled already and may need this KV."""
-        if self._graphs and (hidden := self._graphs.forward(batch)) is not None:
-            return hidden
-        return self._network.forward(upload_batch(batch, self._gpu.device))
+        assert self._graphs is not None
+        shape = self._graphs.shape_for(batch)
+        self._last = batch, shape
+        fill = self._fill_placeholders if batch.tokens.numpy().min() < 0 else None
+        if shape:
+            return self._graphs.forward(shape, batch, fill)
+        uploaded = upload_batch(_all_or_none_deferred(batch), self._gpu.device)
+        if fill:
+            fill(uploaded.tokens)
+        return self._network.forward(uploaded)
+
+    def _fill_placeholders(self, tokens: Tensor) -> None:
+        """Only the first rank samples, so the others get its tokens by adding zeros to them."""
+        if self._sampled is None:
+            sampled = torch.zeros_like(tokens)
+        else:
+            sampled = self._sampled.index_select(0, (-1 - tokens).clamp_(min=0))
+        tokens.copy_(torch.where(tokens < 0, self._rank.sum(sampled), tokens))
 
     def commit(self, counts: Sequence[int]) -> None:
-        self._network.commit(counts)
+        assert self._last is not None and self._graphs is not None
+        batch, shape = self._last
+        lengths = dict(enumerate(batch.query_starts.diff().tolist()))
+        counts = list((lengths | dict(zip(batch.deferred, counts, strict=True))).values())
+        if shape:
+            self._graphs.commit(shape, _all_or_none_deferred(batch), counts)
+        else:
+            self._network.commit(counts)
 
-    def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> list[Tensor | SampledRow]:
-        if not wanted:
-            # The scheduler sizes steps by how long they take, so wait for this one to finish.
-            hidden.new_zeros(1).cpu()
-            return []
+    def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> Decisions:
         requests = [_sample_request(*each) for each in wanted]
-        rows = sampling.sample_hidden(
-            self._network,
-            hidden,
-            [each or sampling.SampleRequest() for each in requests],
-            sampling.logit_rows(self.max_step_tokens),
-        )
-        return [
-            sampling.read_result(row, request)
-            if request
-            else self._network.logits(hidden[i, None])[0].cpu()
-            for i, (row, request) in enumerate(zip(rows, requests, strict=True))
+        on_device = {row for row, request in enumerate(requests) if request}
+        at_once, results = sampling.logit_rows(self.max_step_tokens), None
+        if on_device:
+            every = [request or sampling.SampleRequest() for request in requests]
+            results = sampling.sample_hidden(self._network, hidden, every, at_once)
+            self._sampled, results = sampling.sampled_tokens(results), download(results)
+        others = [row for row in range(len(requests)) if row not in on_device]
+        logits = [
+            download(self._network.logits(hidden[others[first : first + at_once]]))
+            for first in range(0, len(others), at_once)
         ]
+        event = self._gpu.record_event()
+
+        def rows() -> Iterator[Tensor | SampledRow]:
+            event.synchronize()  # even with no rows, as the scheduler sizes steps by their time
+            packed = [] if results is None else results.tolist()
+            for_host = (row for part in logits for row in part.unbind())
+            for row, request in enumerate(requests):
+                yield sampling.read_result(packed[row], request) if request else next(for_host)
+
+        return Decisions(rows(), event.query, on_device)
+
+
+def _all_or_none_deferred(batch: ForwardBatch) -> ForwardBatch:
+    """As the delta net's kernels need it."""
+    everyone = tuple(range(len(batch.block_tables)))
+    return replace(batch, deferred=everyone) if batch.deferred else batch
 
 
 def _sample_request(sequence: WorkerSequence, position: int) -> sampling.SampleRequest | None:
@@ -162,6 +209,8 @@ def _sample_request(sequence: WorkerSequence, position: int) -> sampling.SampleR
     if sequence.scored_positions(position, position + 1):
         token = sequence.tokens[position + 1]
         return sampling.SampleRequest(token=token, alternatives=sequence.logprobs or 0)
+    if position >= len(sequence.tokens) and (sequence.matcher or sequence.sampler.has_penalties):
+        return None  # Its mask or its penalties depend on draft tokens that are not yet accepted.
     try:
         if not sequence.can_sample(timeout=0):
             return None

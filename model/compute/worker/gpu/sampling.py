@@ -62,12 +62,17 @@ def logit_rows(step_tokens: int) -> int:
 
 def sample_hidden(
     network: Network, hidden: Tensor, requests: Sequence[SampleRequest], rows: int
-) -> list[list[float]]:
-    """A packed result for each row of hidden states. This is the step's one copy to the host."""
+) -> Tensor:
+    """A packed result for each row of hidden states, sampling `rows` of them at a time."""
     alternatives = min(max(request.alternatives or 0 for request in requests), network.vocab_size)
     spans = [slice(first, first + rows) for first in range(0, len(requests), rows)]
     parts = [sample(network.logits(hidden[span]), requests[span], alternatives) for span in spans]
-    return (torch.cat(parts) if len(parts) > 1 else parts[0]).cpu().tolist()
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def sampled_tokens(results: Tensor) -> Tensor:
+    """From packed results to int32 [rows]."""
+    return results[:, 1].int()
 
 
 def sample(logits: Tensor, requests: Sequence[SampleRequest], alternatives: int) -> Tensor:

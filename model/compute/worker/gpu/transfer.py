@@ -1,7 +1,7 @@
-"""Uploads many small arrays to the device in one asynchronous copy.
+"""Asynchronous copies between the host and the device.
 
-The arrays are packed into one pinned buffer, and the tensors that come back are views of its copy
-on the device.
+An upload packs many small arrays into one pinned buffer, and the tensors that come back are views
+of its copy on the device.
 """
 
 from collections.abc import Mapping
@@ -33,6 +33,12 @@ def upload(arrays: Mapping[str, NDArray[Any]], device: torch.device) -> dict[str
         name: whole[spans[name]].view(getattr(torch, values.dtype.name)).view(values.shape)
         for name, values in arrays.items()
     }
+
+
+def download(values: Tensor) -> Tensor:
+    """A copy in host memory, which is valid once the device has done all that is queued now."""
+    staged = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
+    return staged.copy_(values, non_blocking=True)
 
 
 def upload_batch(batch: ForwardBatch, device: torch.device) -> ForwardBatch:

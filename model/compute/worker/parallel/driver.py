@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 import torch
@@ -18,8 +18,7 @@ from torch import Tensor
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.kv_cache.operations import LocalKvMemory
 from tercet.model.compute.network import ForwardBatch
-from tercet.model.compute.sampling.sampler import SampledRow
-from tercet.model.compute.worker.executor import Wanted
+from tercet.model.compute.worker.executor import Decisions, Wanted
 from tercet.model.compute.worker.parallel.messages import (
     AbandonStatus,
     Allocate,
@@ -140,8 +139,11 @@ class ParallelExecutor:
             # The model runner would recover from this error, but the other ranks can't.
             raise RuntimeError("the first rank ran out of memory in a step") from error
 
-    def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> Iterable[Tensor | SampledRow]:
+    def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> Decisions:
         return self._executor.decide(hidden, wanted)
+
+    def most_draft_tokens(self, sequences: int, tokens: int) -> int | None:
+        return self._executor.most_draft_tokens(sequences, tokens)
 
     def commit(self, counts: Sequence[int]) -> None:
         self._broadcast(Commit(list(counts)))

@@ -7,10 +7,16 @@ from tercet.model.checkpoint.checkpoint import Checkpoint
 from tercet.model.compute.backends.cuda.checked import CheckedBackend
 from tercet.model.compute.backends.reference.backend import ReferenceBackend
 from tercet.model.compute.worker.gpu.executor import GpuExecutor
+from tercet.model.compute.worker.gpu.static_batch import Shape
 from tercet.model.errors import StartupError
 from tercet.model.specs.gpu_support import require_gpu_kernels
 from tercet.model.specs.sharding import possible_ranks
-from tests.support.conversation import assert_same_conversation, converse, driver_for
+from tests.support.conversation import (
+    assert_drafts_change_no_reply,
+    assert_same_conversation,
+    converse,
+    driver_for,
+)
 from tests.support.gpus import open_gpu, triton_backend
 from tests.support.networks import network_of
 from tests.support.thread_ranks import logits_on
@@ -46,7 +52,9 @@ def test_a_family_says_what_it_says_on_the_cpu_or_is_refused_by_name(family):
     reference = network_of(folder, ReferenceBackend(torch.float32))
     executor = GpuExecutor(ours, open_gpu(), graph_sizes=(4,))
     assert_same_conversation(converse(driver_for(ours, executor)), converse(driver_for(reference)))
-    assert [note.text for note in executor.notes if note.is_warning] == []
+    drafting = GpuExecutor(ours, open_gpu(), graph_sizes=(), draft_shapes=(Shape(10, 5),))
+    assert_drafts_change_no_reply(ours, drafting, reference)
+    assert [note.text for note in (*executor.notes, *drafting.notes) if note.is_warning] == []
 
 
 def test_a_split_model_gives_a_whole_ones_logits(family):

@@ -8,6 +8,8 @@ from tercet.model.compute.distributed import Rank
 from tercet.model.compute.models.loading import build_network
 from tercet.model.compute.worker.gpu.executor import GpuExecutor
 from tercet.model.compute.worker.gpu.profile_run import MemoryNeeds
+from tercet.model.compute.worker.gpu.static_batch import Shape
+from tercet.model.compute.worker.gpu.transfer import download
 from tercet.model.compute.worker.runner import ModelRunner
 from tercet.model.errors import StartupError
 from tercet.model.protocol import Constraint, Note, ScheduledChunk, Tile
@@ -17,6 +19,7 @@ from tests.support.conversation import (
     PROMPT,
     SAMPLED,
     Odd,
+    assert_drafts_change_no_reply,
     assert_same_conversation,
     converse,
     driver_for,
@@ -48,7 +51,7 @@ def write(folder, family):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3", "gpt_oss", "qwen3_next", pytest.param("deepseek_v4", marks=pytest.mark.e2e)]
+    "family", ["qwen3", "gpt_oss", pytest.param("deepseek_v4", marks=pytest.mark.e2e)]
 )
 def test_a_model_says_what_it_says_on_the_cpu(tmp_path, family):
     write(tmp_path, family)
@@ -62,6 +65,31 @@ def test_a_model_says_what_it_says_on_the_cpu(tmp_path, family):
     (note,) = executor.notes
     assert "are replayed as graphs" in note.text
     assert REAL or gpu.replays == 2  # Both decode steps were replayed.
+
+
+def test_a_hybrid_verifies_drafts_in_a_graph_and_keeps_only_the_accepted_in_its_state(tmp_path):
+    write(tmp_path, "qwen3_next")
+    ours, reference = (
+        network_of(tmp_path, backend)
+        for backend in (triton_backend(torch.float32, 0), ReferenceBackend(torch.float32))
+    )
+    executor = GpuExecutor(ours, gpu := open_gpu(), graph_sizes=(), draft_shapes=(Shape(10, 5),))
+    assert_drafts_change_no_reply(ours, executor, reference)
+    assert not [note for note in executor.notes if note.is_warning]
+    assert REAL or gpu.replays == 3 + 2  # The check made three, and the step one of each graph.
+    limits = [executor.most_draft_tokens(*size) for size in [(1, 1), (4, 4), (5, 5), (1, 2)]]
+    assert limits == [5, 5, 0, 0]
+
+
+@simulated
+def test_a_step_that_no_graph_holds_verifies_its_drafts_too(monkeypatch):
+    config = TOY | {"model_type": "qwen3_5_text", "num_hidden_layers": 2}
+    config |= {"full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    ours, reference = (random_network(config, ReferenceBackend(torch.float32)) for _ in range(2))
+    executor = GpuExecutor(ours, open_gpu(), graph_sizes=(), draft_shapes=(Shape(4, 2),))
+    monkeypatch.setattr(executor, "most_draft_tokens", lambda *size: 15)
+    assert_drafts_change_no_reply(ours, executor, reference)
+    assert executor.notes[-1].text.startswith("No draft tokens are verified, as with them no graph")
 
 
 @pytest.fixture
@@ -172,8 +200,11 @@ def test_a_fault_of_the_device_is_not_taken_for_a_lack_of_graphs(network):
 
 
 def test_a_step_makes_one_transfer_to_the_host(driver, monkeypatch):
-    transfers, to_host = [], torch.Tensor.cpu
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: transfers.append(x.shape) or to_host(x))
+    transfers = []
+    monkeypatch.setattr(
+        "tercet.model.compute.worker.gpu.executor.download",
+        lambda values: transfers.append(values.shape) or download(values),
+    )
     monkeypatch.setattr("tercet.model.compute.worker.gpu.sampling.LOGIT_ROWS", 16)
     converse(driver)
     assert len(transfers) == 4

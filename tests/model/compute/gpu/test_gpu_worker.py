@@ -2,18 +2,22 @@
 
 import math
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 import torch
 import trio
+from msgspec.structs import replace
 
 from tercet.actors.engine.local import EngineConfig, open_engine
 from tercet.actors.pipeline import Pipeline
 from tercet.model.compute.backends import platforms
 from tercet.model.compute.backends.cuda import device as cuda_device
+from tercet.model.compute.spec_decode.speculator import Speculator
 from tercet.model.compute.worker import serve as worker
 from tercet.model.compute.worker import shard
 from tercet.model.compute.worker.gpu.executor import GpuExecutor
+from tercet.model.compute.worker.overlap import OverlappedSteps
 from tercet.model.errors import StartupError
 from tercet.model.protocol import Note, SchedulerOutput, WorkerConfig
 from tercet.wire.request import Sampling
@@ -67,7 +71,8 @@ class Inline:
 
     def __init__(self):
         self._send, self._receive = trio.open_memory_channel(math.inf)
-        self.most_waiting = 0
+        self.info, self._outputs = None, []
+        self.overlapped = self.accepted = 0
 
     @asynccontextmanager
     async def open(self):
@@ -78,25 +83,32 @@ class Inline:
             self._send.send_nowait(message)
 
     async def receive(self):
-        message = await self._receive.receive()
-        if isinstance(message, WorkerConfig):
-            self.runner, self.info = worker.start(message)
+        if not self.info:
+            self.runner, self.info = worker.start(await self._receive.receive())
+            self._steps = OverlappedSteps(self.runner, self._outputs.append, lambda: True)
             return self.info
-        await trio.testing.wait_all_tasks_blocked()
-        self.most_waiting = max(self.most_waiting, self._send.statistics().current_buffer_used)
-        return self.runner.run(message)
+        while not self._outputs:
+            await trio.testing.wait_all_tasks_blocked()
+            if self._steps._unfinished and not self._receive.statistics().current_buffer_used:
+                self._steps._finish()  # The device has finished, and no other step has come.
+            else:
+                step = await self._receive.receive()
+                self.overlapped += bool(self._steps._unfinished and step.chunks)
+                self._steps.run(step)
+        self.accepted += sum(len(each.tokens[1:]) for each in self._outputs[0].outputs)
+        return self._outputs.pop(0)
 
 
 async def replies(link, text, folder, device):
-    """Four requests for a pool that holds about two, so some are preempted."""
+    """Four requests for a pool that holds about two, so some are preempted. Then one repeats."""
     config = WorkerConfig(
-        str(folder), tuple(text.stop_tokens), "none", "float32", device, 1, 128, 2**16
+        str(folder), tuple(text.stop_tokens), "none", "float32", device, 1, 128, 2**20
     )
-    found = {}
+    config, found = replace(config, kv_memory=5 * worker.start(config)[1].block_bytes), {}
 
     async def ask(seed):
-        sampling = Sampling(seed=seed, temperature=seed / 2, repetition_penalty=1.2)
-        request = completion(f"Prompt {seed}. " * 3, max_tokens=24, sampling=sampling)
+        sampling = Sampling(seed=seed, temperature=seed / 2, repetition_penalty=1 + seed / 10)
+        request = completion(f"Prompt {seed}. " * 3, max_tokens=40, sampling=sampling)
         found[seed] = text_of(await run(pipeline, request))
 
     async with open_engine(EngineConfig("tiny", text, config, link.open)) as engine:
@@ -104,20 +116,25 @@ async def replies(link, text, folder, device):
         async with trio.open_nursery() as nursery:
             for seed in range(4):
                 nursery.start_soon(ask, seed)
+        assert engine.statistics().scheduler.preemptions
+        repeating = completion("aaaa", max_tokens=20, sampling=Sampling(logit_bias={64: 100}))
+        found[4] = text_of(await run(pipeline, repeating))
     return found
 
 
-async def test_planning_ahead_changes_no_reply(tmp_path, monkeypatch):
+async def test_overlapping_steps_and_drafts_change_no_reply(tmp_path, monkeypatch):
     text = tiny_text_model(tmp_path)
     write_tiny_model(tmp_path, vocab_size=258, head_dim=8, max_position_embeddings=128)
     expected = await replies(Inline(), text, tmp_path, "cpu")
-    if not REAL:
+    monkeypatch.setattr(worker, "Speculator", partial(Speculator, clock=lambda: 0))
+    if not REAL:  # No graph can hold the CPU's kernels, so drafts are verified without.
+        monkeypatch.setattr(GpuExecutor, "most_draft_tokens", lambda *size: 15)
         monkeypatch.setattr(
             shard, "open_executor", lambda network, *_: GpuExecutor(network, open_gpu(), 128, ())
         )
     link = Inline()
     assert await replies(link, text, tmp_path, "cuda" if REAL else "cpu") == expected
-    assert len(set(expected.values())) == 4
-    assert (link.info.max_steps_in_flight, link.info.lookahead, link.most_waiting) == (2, 0, 1)
+    assert len(set(expected.values())) == 5
+    assert link.info.max_steps_in_flight == 2 and link.overlapped > 20 and link.accepted
     if REAL:  # each kernel and graph passed its check
         assert not [note for note in link.info.notes if note.is_warning]

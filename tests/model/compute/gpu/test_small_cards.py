@@ -11,7 +11,6 @@ from tercet.model.compute.backends.reference.backend import ReferenceBackend
 from tercet.model.compute.worker.gpu.executor import GpuExecutor
 from tercet.model.fit import judge_fit
 from tercet.model.protocol import WorkerConfig
-from tercet.model.specs.families import read_spec
 from tercet.model.specs.memory import Hardware
 from tercet.model.specs.stated_storage import StatedStorage
 from tests.support import real_shapes
@@ -23,6 +22,7 @@ from tests.support.metered_card import (
     GIB,
     MeteredCard,
     start_worker,
+    whole_spec,
     write_sparse_checkpoint,
 )
 from tests.support.networks import network_of
@@ -30,7 +30,7 @@ from tests.support.tiny_models import write_tiny_model
 
 
 def fit(config, gpu_memory, ram=30 * GIB, is_unified=False, **settings):
-    outline = Outline("it", read_spec(config), StatedStorage(config))
+    outline = Outline("it", whole_spec(config), StatedStorage(config))
     hardware = Hardware(ram, True, 1, gpu_memory, is_unified)
     return judge_fit(outline, WorkerConfig("", (), **{"quantize": "int4"} | settings), hardware)
 

@@ -41,8 +41,9 @@ class Simulation:
         requests = [DraftRequest(s, most) for s, most in limits.items() if most]
         drafts = self.speculator.draft(requests, len(sequences))
         rows = len(sequences) + sum(map(len, drafts))
-        with self.speculator.timing(tuple(sequences), rows):
-            self.now += (1 + self.row * (rows - 1)) * self.rng.uniform(0.9, 1.1)
+        end_step = self.speculator.time_step(tuple(sequences), rows)
+        self.now += (1 + self.row * (rows - 1)) * self.rng.uniform(0.9, 1.1)
+        end_step()
         by_sequence = {r.sequence: draft for r, draft in zip(requests, drafts, strict=True)}
         for sequence in sequences:
             for token in [*by_sequence.get(sequence, ()), None]:

@@ -3,6 +3,8 @@
 The launches convolve, store the convolution's state, apply the delta rule, and normalize. The rule
 runs token by token, with a program for each sequence, head and tile of value dimensions, which
 keeps its part of the state in registers. States are laid out as in `layers/delta_net.py`.
+
+A batch defers the state of all its sequences or of none, and a deferred state is only read.
 """
 
 import torch
@@ -21,6 +23,8 @@ def convolve(params: DeltaNetParams, qkv: Tensor, metadata: StateMetadata) -> Te
     """`qkv` is [tokens, channels], and may be a view of wider rows. Moves the states on."""
     batch, states, (taps, channels) = metadata.batch, metadata.conv_states, params.taps.shape
     tokens, sequences = len(qkv), len(batch.query_starts) - 1
+    if 0 < len(batch.deferred) < sequences:
+        raise ValueError("expected all sequences to be deferred, or none")
     out = torch.empty(tokens, channels, dtype=qkv.dtype, device=qkv.device)
     rows, columns = row_tile(channels, 2 * _CHANNELS)
     common = (qkv, states, batch.query_starts, batch.positions, batch.states)
@@ -31,9 +35,10 @@ def convolve(params: DeltaNetParams, qkv: Tensor, metadata: StateMetadata) -> Te
         ROWS=rows,
         COLUMNS=columns,
     )
-    _store_conv_state[(sequences, cdiv(channels, _CHANNELS))](
-        *common, *sizes, KEPT=taps - 1, ROWS=next_power_of_2(taps - 1), COLUMNS=_CHANNELS
-    )
+    if not batch.deferred:
+        _store_conv_state[(sequences, cdiv(channels, _CHANNELS))](
+            *common, *sizes, KEPT=taps - 1, ROWS=next_power_of_2(taps - 1), COLUMNS=_CHANNELS
+        )
     return out
 
 
@@ -46,6 +51,7 @@ def delta_rule(
     _delta_rule[(len(batch.query_starts) - 1, spec.value_heads, cdiv(spec.value_dim, _VALUES))](
         *(qkv, beta_and_dt, params.decay_rates, params.dt_bias, out),
         *(states, batch.query_starts, batch.positions, batch.states, states.stride(0)),
+        int(not batch.deferred),
         KEY_HEADS=spec.key_heads,
         KEY_DIM=spec.key_dim,
         VALUE_HEADS=spec.value_heads,
@@ -160,7 +166,7 @@ def _load_inputs(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["stores"])
 def _delta_rule(
     qkv: tl.tensor,
     beta_and_dt: tl.tensor,
@@ -172,6 +178,7 @@ def _delta_rule(
     positions: tl.tensor,
     slots: tl.tensor,
     slot_stride: tl.tensor,
+    stores: tl.tensor,
     KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
@@ -208,7 +215,7 @@ def _delta_rule(
         state += key * ((value - tl.sum(state * key, 0)) * beta)[None, :]
         result = tl.sum(state * query, 0) * KEY_DIM**-0.5
         tl.store(out + token * (VALUE_HEADS * VALUE_DIM) + values, result, value_mask)
-    tl.store(stored, state, mask)
+    tl.store(stored, state, mask & (stores != 0))
 
 
 @triton.jit
