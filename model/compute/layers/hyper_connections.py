@@ -66,7 +66,7 @@ def _collapse(streams: Tensor, shares: Tensor) -> Tensor:
 
 def _combine(streams: Tensor, shares: Tensor) -> Tensor:
     """`shares` is [tokens, streams, results], and the result is [tokens, results, hidden]."""
-    if streams.is_cuda:
+    if not streams.is_cpu:
         return torch.bmm(shares.mT, streams)
     # On a CPU, the bits of torch's matmul vary by batch.
     out = shares[:, 0, :, None] * streams[:, :1]

@@ -138,7 +138,7 @@ def best_columns(scores: Tensor, count: int) -> Tensor:
     ReLU leaves many scores at exactly 0, and among those torch's own choice varies with the width
     of the batch. So each score becomes an integer of the same order, with its column below it.
     """
-    if scores.is_cuda:  # A GPU promises no fixed bits, and this way takes less memory.
+    if not scores.is_cpu:  # A GPU promises no fixed bits, and this way takes less memory.
         return scores.topk(count, sorted=False).indices
     bits = scores.view(torch.int32)
     ordered = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long()
