@@ -188,7 +188,7 @@ class Settings(BaseSettings):
     speculate: bool = True
     """Speculative decoding: verify several draft tokens in a step, where that saves time."""
     draft_model: str | None = None
-    """A smaller model with the same vocabulary, to draft tokens with; only on a CPU."""
+    """A smaller model with the same vocabulary, to draft tokens with."""
     format: str | None = None
     """The tool format, if not the one detected."""
     chat_template: Location | None = None

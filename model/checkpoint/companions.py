@@ -32,11 +32,11 @@ def plan_checkpoint(
 ) -> CheckpointPlan:
     """Raises `StartupError` for settings that this model or this machine can't meet."""
     name, spec = checkpoint.name, checkpoint.spec
-    can_draft = config.tensor_parallel == 1 and (config.device == "cpu" or not hardware.gpus)
+    can_draft = config.tensor_parallel == 1
     companion_bytes = adapter.weight_bytes() if (adapter := open_adapter(config, spec)) else 0
     if draft := open_draft_model(config):
         if not can_draft:
-            raise StartupError("--draft-model runs only on a CPU, and without --tensor-parallel.")
+            raise StartupError("--draft-model can't be used with --tensor-parallel.")
         name += ", with its draft model,"
         companion_bytes += drafting_bytes(draft.spec, draft.tensors, config, hardware)
     plan = plan_memory(name, spec, checkpoint.tensors, config, hardware, companion_bytes)
@@ -57,6 +57,8 @@ def _with_mtp_head(
         return without(fault)
     if head is None:
         return CheckpointPlan(plan)
+    if plan.expert_layers_in_ram:
+        return without("The GPU has no room for it.")
     size = drafting_bytes(head, checkpoint.tensors, config, hardware)
     larger = replace(plan, weights=plan.weights + size)
     has_room = larger.fits and larger.spare >= (config.kv_memory or 0)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tercet.model.protocol import WorkerConfig
 from tercet.model.specs.cache_layout import lay_out_caches
+from tercet.model.specs.gpu_support import require_gpu_kernels
 from tercet.model.specs.memory import Hardware, TensorStorage, weight_bytes
 from tercet.model.specs.precision import choose_precision
 from tercet.model.specs.spec import ModelSpec
@@ -51,10 +52,15 @@ def drafting_bytes(
     config: WorkerConfig,
     hardware: Hardware,
 ) -> int:
-    """The memory that a draft model or an MTP head takes on a CPU, with its caches."""
+    """The memory that a draft model or an MTP head takes, with its caches.
+
+    Raises `StartupError` for one that would be on a GPU, and can't run there.
+    """
     spec = network.decoder if isinstance(network, MtpHeadSpec) else network
+    if on_gpu := hardware.gpus and config.device != "cpu":
+        require_gpu_kernels(spec)
     precision = choose_precision(
-        "cpu" if hardware.has_cpu_kernels else "reference",
+        "cuda" if on_gpu else "cpu" if hardware.has_cpu_kernels else "reference",
         storage.float_type(spec.embedding),
         config.quantize,
         config.dtype,

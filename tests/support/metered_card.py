@@ -30,6 +30,7 @@ from tercet.model.compute.worker.gpu.graphs import CAPTURE_SIZES, DecodeGraphs
 from tercet.model.protocol import WorkerConfig
 from tercet.model.specs.blocks import BLOCK_TYPES
 from tercet.model.specs.families import qwen_vision, read_spec
+from tercet.model.specs.families.mtp_heads import read_mtp_head
 from tercet.model.specs.spec import tensors_in
 from tercet.model.specs.tensors import Scope
 from tests.support import real_shapes
@@ -101,7 +102,9 @@ def write_sparse_checkpoint(folder, config):
     write_text_side(folder)
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {}
-    for tensor in tensors_in(whole_spec(config)):
+    spec = whole_spec(config)
+    head = read_mtp_head(spec, config, {"mtp.fc.weight"})
+    for tensor in tensors_in((spec, head and head.own_weights)):
         if "quantization_config" in config and len(tensor.stored_shape) == 3:
             experts, inputs, outputs = tensor.stored_shape
             tensors[f"{tensor.name}_blocks"] = "U8", (experts, outputs, inputs // 32, 16)

@@ -12,7 +12,7 @@ from tercet.model.checkpoint.checkpoint import Checkpoint
 from tercet.model.checkpoint.gguf.tensors import GgufTensors
 from tercet.model.checkpoint.lora.adapter import Adapter
 from tercet.model.compute.backends.interface import Backend
-from tercet.model.compute.backends.platforms import Cpu, choose_platform
+from tercet.model.compute.backends.platforms import choose_platform
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.models.decoder import Decoder, MultimodalDecoder
 from tercet.model.compute.models.looped_decoder import LoopedDecoder
@@ -68,15 +68,19 @@ def load_mtp_head(
     config: WorkerConfig,
     threads: int,
     cache: Path | None = None,
+    report: Callable[[Note], None] = lambda note: None,
 ) -> MtpHead:
-    """It runs on the CPU, and shares the embedding and the output head of `model`."""
+    """It shares the device, the embedding and the output head of `model`."""
     assert isinstance(model, Decoder)
     tensors = checkpoint.tensors
     stored, is_quantized = tensors.float_type(checkpoint.spec.embedding), tensors.is_quantized
-    platform = Cpu(stored, config.quantize, config.dtype, is_quantized, config.kv_dtype)
+    platform = choose_platform(
+        stored, config.quantize, config.dtype, config.device, is_quantized, config.kv_dtype
+    )
     backend = platform.open(checkpoint, threads, cache)
     head = MtpHead(spec, WeightLoader(weights_of(checkpoint), backend), model)
-    platform.loaded()
+    for note in platform.loaded():
+        report(note)
     return head
 
 

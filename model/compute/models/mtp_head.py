@@ -23,6 +23,7 @@ class MtpHead(Decoder):
 
     def combine(self, tokens: Tensor, hidden: Tensor) -> Tensor:
         """`hidden` has the last hidden state of the position before each token."""
+        tokens, hidden = tokens.to(self._backend.device), hidden.to(self._backend.device)
         parts = self._token_norm(self._embedding.rows(tokens)), self._hidden_norm(hidden)
         return self._projection(torch.cat(parts, dim=1))
 

@@ -58,9 +58,19 @@ class _Chunk:
 
 
 class DraftRunner:
-    """`vocab_size` is that of the model, which may pad its vocabulary otherwise."""
+    """`vocab_size` is that of the model, which may pad its vocabulary otherwise.
 
-    def __init__(self, network: Network, vocab_size: int, combine: Combine | None = None) -> None:
+    `upload` moves a batch to the network's device.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        vocab_size: int,
+        combine: Combine | None = None,
+        upload: Callable[[ForwardBatch], ForwardBatch] = lambda batch: batch,
+    ) -> None:
+        self._upload = upload
         self.num_hidden_states = _HIDDEN_STATES if combine else 0
         self._network, self._vocab_size, self._combine = network, vocab_size, combine
         self._context = draft_context(network.context_length)
@@ -154,10 +164,10 @@ class DraftRunner:
             embedded=embedded,
             deferred=tuple(range(len(chunks))) if are_drafts and has_state else (),
         )
-        hidden = self._network.forward(batch)
+        hidden = self._network.forward(self._upload(batch))
         assert hidden is not None
         drafted = {}
-        for row, logits in enumerate(self._network.logits(hidden) if ready else ()):
+        for row, logits in enumerate(self._network.logits(hidden).cpu() if ready else ()):
             sequence, cache = chunks[ready[row]].sequence, caches[ready[row]]
             if choice := self._draw(sequence, logits, cache.end + len(cache.draft)):
                 drafted[sequence], cache.hidden = choice, hidden[row, None]

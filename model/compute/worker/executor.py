@@ -49,6 +49,9 @@ class Executor(Protocol):
 
     def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> Decisions: ...
 
+    def to_host(self, hidden: Tensor) -> Tensor:
+        """It is valid once the rows of the next `decide` have been read."""
+
     def most_draft_tokens(self, sequences: int, tokens: int) -> int | None:
         """How many can be added to a step of this size, if there is a limit."""
 
@@ -78,6 +81,9 @@ class HostExecutor:
             hidden[first : first + _LOGIT_ROWS] for first in range(0, len(hidden), _LOGIT_ROWS)
         )
         return Decisions(row for part in parts for row in self._network.logits(part).unbind())
+
+    def to_host(self, hidden: Tensor) -> Tensor:
+        return hidden
 
     def most_draft_tokens(self, sequences: int, tokens: int) -> None:
         return None

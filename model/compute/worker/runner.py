@@ -12,7 +12,7 @@ alone, and it stays failed until it is released. A fault of the network itself i
 
 import time
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -164,6 +164,12 @@ def pack_batch(chunks: list[ActiveChunk], with_states: bool) -> ForwardBatch:
     )
 
 
+def _by_chunk(chunks: Collection[ActiveChunk], hidden: Tensor) -> dict[ActiveChunk, Tensor]:
+    """Each chunk's part of the hidden states that `pack_batch` asked for."""
+    counts = [len(chunk.for_proposers) + len(chunk.wanted_positions()) for chunk in chunks]
+    return dict(zip(chunks, hidden.split_with_sizes(counts), strict=True))
+
+
 def _mrope_positions(chunks: list[ActiveChunk]) -> Tensor | None:
     if not any(chunk.sequence.mrope.images for chunk in chunks):
         return None
@@ -252,13 +258,11 @@ class ModelRunner:
             return
         chunks, launched.hidden = launched.fresh, None
         with self._computing(launched):
-            keeping = [chunk for chunk in chunks.values() if self._keeps_hidden(chunk)]
-            if keeping or any(chunk.sequence.pooler for chunk in chunks.values()):
-                counts = [len(c.for_proposers) + len(c.wanted_positions()) for c in chunks.values()]
-                by_chunk = dict(zip(chunks.values(), hidden.split_with_sizes(counts), strict=True))
-                # A CUDA graph's result is overwritten by the next replay.
-                launched.kept_hidden = {chunk: by_chunk[chunk].clone() for chunk in keeping}
-                hidden = self._pool(chunks, by_chunk)
+            if keeping := [chunk for chunk in chunks.values() if self._keeps_hidden(chunk)]:
+                on_host = _by_chunk(chunks.values(), self._executor.to_host(hidden))
+                launched.kept_hidden = {chunk: on_host[chunk] for chunk in keeping}
+            if any(chunk.for_proposers or chunk.sequence.pooler for chunk in chunks.values()):
+                hidden = self._pool(chunks, _by_chunk(chunks.values(), hidden))
             decided = ((id, chunk) for id, chunk in chunks.items() if not chunk.sequence.pooler)
             rows = [(id, at) for id, chunk in decided for at in chunk.wanted_positions()]
             decisions = self._executor.decide(

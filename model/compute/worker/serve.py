@@ -70,6 +70,11 @@ def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
         config = msgspec.structs.replace(config, kv_disk=0)
     shard, kv = _load(config)
     network, executor = shard.network, shard.executor
+    # Networks that draft are loaded first, because a GPU's KV takes all the memory that is left.
+    speculates = config.speculate and spec.generates
+    proposers, speculation_notes = (
+        start_proposers(checkpoint, network, planned, config) if speculates else ([], [])
+    )
     kv_memory = executor.kv_memory(config.kv_memory)  # which may lower `max_step_tokens`
     if most_kv_memory is not None:
         kv_memory = min(most_kv_memory, spare if kv_memory is None else kv_memory)
@@ -91,10 +96,6 @@ def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
     fingerprint = hashlib.sha256(checkpoint.identity() + numerics)
     kv_format = hashlib.sha256(checkpoint.identity(any_copy=True) + numerics)
     disk = open_disk_tier(config, kv.block_bytes, fingerprint.hexdigest())
-    speculates = config.speculate and spec.generates
-    proposers, speculation_notes = (
-        start_proposers(checkpoint, network, planned, config) if speculates else ([], [])
-    )
     runner = ModelRunner(
         network,
         pool.num_blocks,

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from tercet.model.checkpoint.checkpoint import Checkpoint
+from tercet.model.checkpoint.companions import plan_checkpoint
 from tercet.model.checkpoint.lora.adapter import open_adapter
 from tercet.model.compute.backends.cuda import device as cuda
 from tercet.model.compute.backends.platforms import detect_hardware, uses_gpu
@@ -20,7 +21,7 @@ from tercet.model.compute.worker.gpu.graphs import CAPTURE_SIZES, DRAFT_SHAPES
 from tercet.model.errors import StartupError
 from tercet.model.machine import usable_cores
 from tercet.model.protocol import Note, WorkerConfig
-from tercet.model.specs.memory import MemoryPlan, memory_planner
+from tercet.model.specs.memory import MemoryPlan
 from tercet.model.specs.spec import ExpertsSpec, ModelSpec, weights_in
 from tercet.model.units import in_units
 
@@ -60,7 +61,8 @@ def load_shard(config: WorkerConfig, rank: Rank) -> ModelShard:
     checkpoint = Checkpoint.for_worker(config)
     adapter, in_ram = open_adapter(config, checkpoint.spec), 0
     if uses_gpu(config.device):
-        plan = _plan_for_own_gpu(checkpoint, config, adapter.weight_bytes() if adapter else 0)
+        # Each rank plans for the free memory of its own GPU.
+        plan = plan_checkpoint(checkpoint, config, detect_hardware(config.device)).memory
         if in_ram := plan.expert_layers_in_ram:
             notes.append(_placement_note(checkpoint.spec, plan))
     network = load_network(
@@ -97,14 +99,6 @@ def open_executor(
         context_length=config.context_length,
         draft_shapes=DRAFT_SHAPES if config.speculate else (),
     )
-
-
-def _plan_for_own_gpu(
-    checkpoint: Checkpoint, config: WorkerConfig, adapter_bytes: int
-) -> MemoryPlan:
-    hardware = detect_hardware(config.device)
-    plan_for = memory_planner(checkpoint.spec, checkpoint.tensors, config, hardware, adapter_bytes)
-    return plan_for(config.device, config.quantize, config.tensor_parallel)
 
 
 def _placement_note(spec: ModelSpec, plan: MemoryPlan) -> Note:

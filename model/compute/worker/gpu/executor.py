@@ -173,6 +173,9 @@ class GpuExecutor:
         else:
             self._network.commit(counts)
 
+    def to_host(self, hidden: Tensor) -> Tensor:
+        return download(hidden)
+
     def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> Decisions:
         requests = [_sample_request(*each) for each in wanted]
         on_device = {row for row, request in enumerate(requests) if request}

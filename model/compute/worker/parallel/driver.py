@@ -142,6 +142,9 @@ class ParallelExecutor:
     def decide(self, hidden: Tensor, wanted: Sequence[Wanted]) -> Decisions:
         return self._executor.decide(hidden, wanted)
 
+    def to_host(self, hidden: Tensor) -> Tensor:
+        return self._executor.to_host(hidden)
+
     def most_draft_tokens(self, sequences: int, tokens: int) -> int | None:
         return self._executor.most_draft_tokens(sequences, tokens)
 

@@ -1,26 +1,37 @@
-"""Every family on the GPU backend, and split over ranks. `make gpu-check` runs this slow sweep."""
+"""Every family on the GPU backend and split over ranks, and the networks that draft tokens.
+
+These are too slow for `make test`, so only `make gpu-check` names this file.
+"""
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tercet.model.checkpoint.checkpoint import Checkpoint
 from tercet.model.compute.backends.cuda.checked import CheckedBackend
 from tercet.model.compute.backends.reference.backend import ReferenceBackend
+from tercet.model.compute.worker import serve
 from tercet.model.compute.worker.gpu.executor import GpuExecutor
 from tercet.model.compute.worker.gpu.static_batch import Shape
 from tercet.model.errors import StartupError
+from tercet.model.protocol import WorkerConfig
 from tercet.model.specs.gpu_support import require_gpu_kernels
 from tercet.model.specs.sharding import possible_ranks
 from tests.support.conversation import (
+    PROMPT,
     assert_drafts_change_no_reply,
     assert_same_conversation,
     converse,
     driver_for,
 )
-from tests.support.gpus import open_gpu, triton_backend
+from tests.support.gpus import REAL, open_gpu, triton_backend
+from tests.support.mtp_heads import write_model_with_head
 from tests.support.networks import network_of
+from tests.support.simulated_device import install
+from tests.support.steps import Driver, admission
 from tests.support.thread_ranks import logits_on
 from tests.support.tiny_models import FAMILIES, write_tiny_model
+from tests.support.tiny_text import write_text_side
 
 CPU_ONLY = {
     **dict.fromkeys(("qwen4", "qwen4_moe", "qwen4_exp"), "indexed attention"),
@@ -64,3 +75,30 @@ def test_a_split_model_gives_a_whole_ones_logits(family):
     if splits:
         halves, whole = (logits_on(folder, size, device="cpu") for size in (2, 1))
         torch.testing.assert_close(halves, whole, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("drafter", ["MTP head", "draft model"])
+def test_a_worker_on_a_gpu_has_the_drafts_that_it_has_on_a_cpu(tmp_path, monkeypatch, drafter):
+    write_text_side(tmp_path)
+    shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
+    write = write_model_with_head if drafter == "MTP head" else write_tiny_model
+    write(tmp_path, "qwen3_5_text", **shape)
+    if not REAL:
+        install(open_gpu(), monkeypatch.setattr)
+
+    def drafts_on(device):
+        config = WorkerConfig(str(tmp_path), (), "none", "float32", device, kv_memory=2**22)
+        if drafter == "draft model":
+            config = replace(config, draft_model=str(tmp_path))
+        runner, info = serve.start(config)
+        assert not [note for note in info.notes if note.is_warning]
+        driver = Driver(runner.run, info.block_size, info.num_blocks)
+        driver.admit(admission(0, PROMPT[:5]))
+        driver.generate(0, 3)
+        network, sequence = runner._speculator._proposers[-1]._runner, runner._sequences[0].drafting
+        with torch.inference_mode():
+            assert network.admit(sequence)
+            return [advance([sequence])[sequence] for advance in (network.begin, network.extend)]
+
+    for ours, expected in zip(drafts_on("cuda"), drafts_on("cpu"), strict=True):
+        assert ours == pytest.approx(expected, abs=1e-3)

@@ -1,6 +1,7 @@
 """Every family's checkpoint on torch's meta device, which like a GPU is not the host."""
 
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -8,12 +9,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tercet.model.checkpoint.checkpoint import Checkpoint
+from tercet.model.compute.models.mtp_head import MtpHead
+from tercet.model.compute.spec_decode.draft_runner import DraftRunner
+from tercet.model.compute.weights.loader import WeightLoader
 from tercet.model.compute.worker.gpu.transfer import upload_batch
+from tercet.model.specs.families.mtp_heads import read_mtp_head
 from tests.support.deepseek_v4 import QUANTIZED, TINY, write_deepseek_v4
 from tests.support.gpus import REAL, DeviceProperties, TritonBackend
 from tests.support.networks import network_of
 from tests.support.pictures import write_vision_model
+from tests.support.random_weights import RandomWeights
 from tests.support.real_shapes import batch_of
+from tests.support.speculation import draft_sequence
 from tests.support.tiny_models import write_tiny_model
 
 pytestmark = pytest.mark.skipif(REAL, reason="takes the place of the interpreter's launches")
@@ -118,3 +126,18 @@ def test_an_image_is_encoded_and_embedded_on_the_device(tmp_path):
         batch = replace(batch_of([(0, 30)]), embedded=((1, done.value.value),))
         assert done.value.value.is_meta
         assert network.forward(upload_batch(batch, META)).is_meta
+
+
+@torch.inference_mode()
+def test_an_mtp_head_drafts_on_the_device_from_hidden_states_on_the_host(tmp_path, monkeypatch):
+    write_tiny_model(tmp_path, "qwen3_5_text")
+    checkpoint, network = Checkpoint(tmp_path), load(tmp_path)
+    spec = read_mtp_head(checkpoint.spec, checkpoint.config, {"mtp.fc.weight"})
+    backend = TritonBackend(torch.bfloat16, META, DeviceProperties(132, 227 << 10))
+    head = MtpHead(spec, WeightLoader(RandomWeights(META), backend), network)
+    upload, sequence = partial(upload_batch, device=META), draft_sequence([1, 2, 3])
+    runner = DraftRunner(head, network.vocab_size, head.combine, upload)
+    sequence.hidden.append(0, torch.zeros(2, checkpoint.spec.hidden_size), 4)
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: torch.ones(x.shape))
+    with Strict():
+        assert runner.admit(sequence) and runner.begin([sequence]) and runner.extend([sequence])
