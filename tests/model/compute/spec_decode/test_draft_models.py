@@ -155,7 +155,8 @@ def test_the_plan_counts_the_draft_models_weights_and_the_caches_that_it_allocat
     alone, both = plan(dense[0]), plan(dense[0], draft_model=str(hybrid[0]))
     caches = DraftRunner(load(hybrid[0]), VOCABULARY)._network._caches
     allocated = caches.blocks.numel() + caches.slots.numel()
-    assert alone.spare - both.spare == plan(hybrid[0]).weights + allocated
+    drafter = plan(hybrid[0])  # As a draft model, it is loaded without its vision encoder.
+    assert alone.spare - both.spare == drafter.weights - drafter.encoder_weights + allocated
     with pytest.raises(StartupError, match=r"Big, with its draft model, won't fit"):
         plan(dense[0], alone.needed, draft_model=str(hybrid[0]))
 
