@@ -26,10 +26,11 @@ from tercet.model.compute.backends.cuda.host_experts import HostExperts
 from tercet.model.compute.backends.cuda.kernels.properties import DeviceProperties
 from tercet.model.compute.backends.quantization import int4
 from tercet.model.compute.worker.gpu.executor import STEP_TOKENS, GpuExecutor
-from tercet.model.compute.worker.gpu.graphs import CAPTURE_SIZES
+from tercet.model.compute.worker.gpu.graphs import CAPTURE_SIZES, DRAFT_SHAPES
+from tercet.model.compute.worker.overlap import OverlappedSteps
 from tercet.model.compute.worker.runner import ModelRunner
 from tercet.model.machine import usable_cores
-from tercet.model.protocol import ScheduledChunk
+from tercet.model.protocol import RunnerOutput, ScheduledChunk, SchedulerOutput
 from tercet.model.specs.families import read_spec
 from tercet.model.specs.kv_pool import size_kv_pool
 from tercet.model.specs.memory import weight_bytes
@@ -71,10 +72,13 @@ class _Served:
         self, config: Config, backend: CheckedBackend, gpu: GpuDevice, scale: _Scale, tiny: bool
     ) -> None:
         self.network = network = real_shapes.random_network(config, backend)
-        self.executor = executor = GpuExecutor(network, gpu, scale.step_tokens, scale.graphs)
+        shapes = DRAFT_SHAPES[:1] if tiny else DRAFT_SHAPES  # They are captured, but not timed.
+        self.executor = executor = GpuExecutor(
+            network, gpu, scale.step_tokens, scale.graphs, draft_shapes=shapes
+        )
         kv_memory = executor.kv_memory(1 << 20 if tiny else None)
         pool = size_kv_pool(network, kv_memory, kv_memory, None)
-        runner = ModelRunner(
+        self._runner = runner = ModelRunner(
             network, pool.num_blocks, _no_matcher, None, None, pool.num_states, executor
         )
         self._open = lambda: Driver(runner.run, network.block_size, pool.num_blocks)
@@ -98,8 +102,20 @@ class _Served:
             some = waiting[: max(1, budget // prompt)]
             _step(driver, [driver.next_chunk(n, budget) for n in some])
         prefilled = time.perf_counter()
-        for _ in range(reply - 1):
-            _step(driver, [driver.next_chunk(n) for n in range(streams)])
+        outputs: list[RunnerOutput] = []
+        # As in the server, each step is there before the last has ended.
+        steps = OverlappedSteps(self._runner, outputs.append, lambda: True)
+        for number in range(reply - 1):
+            chunks = [driver.next_chunk(n) for n in range(streams)]
+            steps.run(SchedulerOutput(0, number, [], [], [], chunks))
+            for chunk in chunks:
+                driver.computed[chunk.sequence] += 1
+                driver.tokens[chunk.sequence].append(0)  # Only their number matters here.
+        steps.run(SchedulerOutput(0, reply, [], [], [], []))
+        if sum(len(each.tokens) for step in outputs for each in step.outputs) != streams * (
+            reply - 1
+        ):
+            raise RuntimeError("a sequence failed, or memory ran out")
         return prefilled - began, time.perf_counter() - prefilled
 
 
@@ -183,7 +199,10 @@ class Bench:
         served = _Served(config, backend, gpu, self._scale, self._tiny)
         notes = served.executor.notes
         self.warnings += [note.text for note in notes if note.is_warning]
-        print(f"{title}: ready in {time.perf_counter() - began:.0f} s. {notes[-1].text}")
+        print(
+            f"{title}: ready in {time.perf_counter() - began:.0f} s.",
+            *(note.text for note in notes),
+        )
         return served
 
     def _one_stream(

@@ -39,6 +39,7 @@ def main() -> None:
             ours, theirs = _greedy_logprobs(client), _oracle_logprobs(oracle)
             print(f"Logprobs of a greedy reply: {ours}; transformers: {theirs}")
             torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
+            print(f"Draft tokens in a reply that repeats itself: {_drafts(client)}")
         if REAL:  # In the interpreter, another start would take as long and show little more.
             with _served(folder, "--quantize", "int4", "--kv-dtype", "int8") as client:
                 print(f"With 4-bit weights and 8-bit KV: {_greedy_logprobs(client)}")
@@ -81,6 +82,14 @@ def _greedy_logprobs(client: httpx.Client) -> list[float]:
     logprobs = [value for part in parts if part for value in part["token_logprobs"]]
     assert len(logprobs) == _REPLY_TOKENS, lines
     return logprobs
+
+
+def _drafts(client: httpx.Client) -> dict[str, float]:
+    body = {"model": "tiny", "prompt": [64] * 8, "max_tokens": 8, "logit_bias": {64: 100}}
+    reply = client.post("/v1/completions", json=body).raise_for_status().json()
+    counts: dict[str, float] = reply["tercet"]["spec"]
+    assert reply["choices"][0]["text"] == "a" * 8 and counts["accepted"], reply
+    return counts
 
 
 @torch.no_grad()
