@@ -6,7 +6,7 @@ KERNELS := setup.py $(wildcard model/compute/backends/cpu/csrc/*.cpp model/compu
 REAL_MODELS := HuggingFaceTB/SmolLM3-3B ibm-granite/granite-3.3-2b-instruct \
 	ibm-granite/granite-3.1-1b-a400m-instruct
 
-.PHONY: gpu-check gpu-wheels serve test e2e real-models lint constraints
+.PHONY: gpu-check gpu-wheels serve test e2e real-models lint constraints cpu-torch
 
 serve: .venv/.installed
 	@exec $(BIN)/tercet serve $(MODEL) $(ARGS)
@@ -44,8 +44,16 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tercet needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
+# PyPI's torch for Linux brings gigabytes of CUDA. uv knows where PyTorch keeps its CPU build.
+cpu-torch: | $(BIN)/pip
+	$(INSTALL) uv
+	$(BIN)/uv pip install --quiet --no-cache --python $(BIN)/python --constraint constraints.txt \
+		--torch-backend cpu --no-deps torch
+
 .venv/.installed: pyproject.toml constraints.txt $(KERNELS) | $(BIN)/pip
 	@echo "Installing into .venv and compiling the kernels; the first time takes a few minutes."
+	@command -v nvidia-smi > /dev/null || $(MAKE) --no-print-directory cpu-torch || \
+		echo "PyTorch's CPU build is out of reach, so pip chooses one."
 	$(INSTALL) --editable .
 	@touch $@
 
