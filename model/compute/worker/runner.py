@@ -265,9 +265,8 @@ class ModelRunner:
                 hidden = self._pool(chunks, _by_chunk(chunks.values(), hidden))
             decided = ((id, chunk) for id, chunk in chunks.items() if not chunk.sequence.pooler)
             rows = [(id, at) for id, chunk in decided for at in chunk.wanted_positions()]
-            decisions = self._executor.decide(
-                hidden, [(chunks[id].sequence, at) for id, at in rows]
-            )
+            wanted = [(chunks[id].sequence, at) for id, at in rows]
+            decisions = self._executor.decide(hidden, wanted)
             launched.rows, launched.decisions = rows, decisions
             for row, (id, position) in enumerate(rows):
                 if row in decisions.on_device and position not in chunks[id].scored:
@@ -416,9 +415,8 @@ class ModelRunner:
         drafting = [c for id, c in chunks.items() if c.lookahead and self._can_verify_drafts(id)]
         requests = [DraftRequest(chunk.sequence.drafting, chunk.lookahead) for chunk in drafting]
         most = self._executor.most_draft_tokens(len(chunks), rows)
-        for chunk, tokens in zip(
-            drafting, self._speculator.draft(requests, rows, most), strict=True
-        ):
+        drafts = self._speculator.draft(requests, rows, most)
+        for chunk, tokens in zip(drafting, drafts, strict=True):
             chunk.draft_tokens = tokens
             rows += len(tokens)
         decodes = frozenset(chunks) if is_decode else None
