@@ -242,17 +242,22 @@ struct VectorRows {
   // share, because AMD's Zen 5 drops the prefetches of a burst.
   template <class Type, int Locality, class Emit>
   INLINE void decode(int first_input, int count, Emit emit) {
-    auto prefetch_and_emit = [&](const auto&... span) INLINED {
-      constexpr int SHARE = LANES * Type::BYTES / (Type::INPUTS / SPAN);
-      UNROLL for (int byte = 0; byte < SHARE; byte += CACHE_LINE)
-        __builtin_prefetch(*next + prefetched_bytes + byte, 0, Locality);
-      const bool ends_row = (prefetched_bytes += SHARE) >= row_bytes;
-      next += ends_row, prefetched_bytes -= ends_row ? row_bytes : 0;
-      emit(span...);
-    };
-    Blocks blocks{own, first_input / Type::INPUTS * Type::BYTES, matrix};
+    constexpr int BLOCK_SHARE = LANES * Type::BYTES, SPAN_SHARE = BLOCK_SHARE / (Type::INPUTS / SPAN);
     const int block_count = Type::INPUTS == CHUNK ? 1 : count / Type::INPUTS;
-    for (int i = 0; i < block_count; i++, blocks.start += Type::BYTES) Type::decode(blocks, prefetch_and_emit);
+    // A chunk's share may run past its row's end. That reaches the next row, unless the rows are reordered.
+    const uint8_t* stream = *next + prefetched_bytes;
+    for (prefetched_bytes += block_count * BLOCK_SHARE; prefetched_bytes >= row_bytes; next++)
+      prefetched_bytes -= row_bytes;
+    Blocks blocks{own, first_input / Type::INPUTS * Type::BYTES, matrix};
+    for (int i = 0; i < block_count; i++, blocks.start += Type::BYTES, stream += BLOCK_SHARE) {
+      int due = 0, fetched = 0;
+      auto prefetch_and_emit = [&](const auto&... span) INLINED {
+        due += SPAN_SHARE;
+        UNROLL for (; fetched < due; fetched += CACHE_LINE) __builtin_prefetch(stream + fetched, 0, Locality);
+        emit(span...);
+      };
+      Type::decode(blocks, prefetch_and_emit);
+    }
   }
 };
 
