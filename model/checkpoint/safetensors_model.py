@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from tercet.model.checkpoint import folder as files
+from tercet.model.checkpoint.engram_tokens import with_token_map
 from tercet.model.checkpoint.entries import TensorEntry
 from tercet.model.checkpoint.headers import read_file_header
 from tercet.model.checkpoint.identity import weights_identity
@@ -66,7 +67,7 @@ class SafetensorsModel:
     def spec(self) -> ModelSpec:
         if not self.config:
             raise StartupError(f"{self.folder / 'config.json'} is missing or empty: restore it.")
-        return read_spec(self.config, self.tensors)
+        return read_spec(with_token_map(self.config, self.tokenizer), self.tensors)
 
     def weight_files(self) -> list[Path]:
         return files.weight_files(self.folder)

@@ -20,7 +20,7 @@ from tercet.model.checkpoint.entries import FLOATS, FP8, INTEGERS, MISMATCH_REME
 from tercet.model.checkpoint.packed import PackedMatrix, Packing
 from tercet.model.errors import StartupError
 from tercet.model.specs.precision import Encoding, Float
-from tercet.model.specs.quantization_config import read_quantization
+from tercet.model.specs.quantization_config import FP8_GROUP, read_quantization
 from tercet.model.specs.spec import ModelSpec, tensors_in
 from tercet.model.specs.tensors import DiskTableSpec, IndicesSpec, TensorSpec, TensorView
 
@@ -48,7 +48,20 @@ class Scaling:
         if view.is_transposed or not isinstance(columns, range):
             return None
         is_ragged = self.encoding == "fp4" and len(columns) % group
-        return None if columns.start % group or columns.step > 1 or is_ragged else self.encoding
+        is_cut = columns.start % group or columns.step > 1 or is_ragged
+        return None if is_cut or self._is_too_fine else self.encoding
+
+    @property
+    def float_type(self) -> Float:
+        """For a view that has no encoding. A code times a power of two is exact in bfloat16."""
+        return (
+            "bfloat16" if self._is_too_fine and self.scales.stored_as in _EXPONENTS else "float32"
+        )
+
+    @property
+    def _is_too_fine(self) -> bool:
+        """Whether FP8's scales change within what the kernels take as one group."""
+        return self.encoding == "fp8" and self.grid[-1] > 1 and self.block[1] % FP8_GROUP > 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +122,10 @@ class TensorIndex:
 
     def float_type(self, tensor: TensorSpec) -> Float:
         """The type in which the tensor's values are exact."""
-        return FLOATS.get(self.locate(tensor).entry.stored_as, "float32")
+        stored = self.locate(tensor)
+        if stored.scaling:
+            return stored.scaling.float_type
+        return FLOATS.get(stored.entry.stored_as, "float32")
 
     def encoding(self, tensor: TensorSpec) -> str | None:
         stored = self.locate(tensor)
@@ -126,10 +142,11 @@ class TensorIndex:
         entry, scales = self._entries[name], self._scales.get(name)
         if isinstance(tensor, DiskTableSpec):
             entry.check_type(*FLOATS, FP8)
-            if scales and math.prod(scales.shape) != 1:
+            is_by_row = scales and len(scales.shape) == 2 and scales.shape[0] == shape[0]
+            if scales and math.prod(scales.shape) != 1 and not is_by_row:
                 raise StartupError(
-                    f"{entry} is read by rows, so it must have just one scale: choose another "
-                    "quantization, or the original model."
+                    f"{entry} is read by rows, so it must have one scale, or scales for each row: "
+                    "choose another quantization, or the original model."
                 )
         if packed := self._packed.get(name):
             return TensorLocation(entry, packing=packed.packing(shape, self._quantization))

@@ -7,6 +7,7 @@ from tercet.model.specs.spec import (
     LayerSpec,
     ModelSpec,
     RelativeAttentionSpec,
+    SparseAttentionSpec,
 )
 
 
@@ -25,6 +26,8 @@ def _cpu_only_part(layer: LayerSpec) -> str | None:
             return "indexed attention"
         case IndexedLatentAttentionSpec():
             return "indexed attention"
+        case SparseAttentionSpec(normalizes_query_heads=False):
+            return "entries that layers share"
         case RelativeAttentionSpec():
             return "relative position bias"
     if layer.ngram_embedding:

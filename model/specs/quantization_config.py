@@ -16,7 +16,7 @@ from tercet.model.errors import StartupError
 Method = Literal["fp8", "mxfp4", "awq", "gptq", "gptq_v2", "compressed-tensors", "modelopt"]
 
 SMALLEST_GROUP = 32  # Integer codes share a scale among a multiple of this many inputs.
-_FP8_GROUP = 64  # the same for FP8
+FP8_GROUP = 64  # the same for FP8, if the kernels are to keep its codes
 _COMPRESSED_FORMATS = (
     "dense",
     "naive-quantized",
@@ -252,7 +252,7 @@ def _check_compressed_weights(weights: _Weights) -> None:
         case "int", 4 | 8:
             is_read = height == 1 and (is_by_row or width % SMALLEST_GROUP == 0)
         case "float", 8:
-            is_read = weights.symmetric and (is_by_row or width % _FP8_GROUP == 0)
+            is_read = weights.symmetric and (is_by_row or width % FP8_GROUP == 0)
         case "float", 4:
             is_read = weights.symmetric and (height, width) in ((1, 16), (1, 32))
         case _:

@@ -270,6 +270,52 @@ class IndexerSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class EntryWriterSpec:
+    projection: LinearSpec  # values; then, if a group has several tokens, the gates that pool them
+    norm: NormSpec
+    key: LinearSpec  # the indexers', from the normalized entry
+    key_norm: NormSpec
+
+
+@dataclass(frozen=True, slots=True)
+class CandidateBlocksSpec:
+    """One indexer names `count` blocks of `size` entries, and later ones choose only from those."""
+
+    count: int
+    size: int
+    is_source: bool
+
+
+@dataclass(frozen=True, slots=True)
+class SharedIndexerSpec:
+    top_k: int
+    query: LinearSpec  # from the attention's low-rank query
+    head_weights: ParameterSpec  # [heads, hidden]
+    candidates: CandidateBlocksSpec | None
+
+
+@dataclass(frozen=True, slots=True)
+class SharedEntriesSpec:
+    """DeepSeek-V4.1's entries, one for every `rate` tokens, which a run of layers shares."""
+
+    rate: int  # 1 or 2
+    source: int  # the layer that has the `writer`, and the caches
+    writer: EntryWriterSpec | None
+    indexer: SharedIndexerSpec | None  # None to reuse the choice of the last layer that has one
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        """The entries, their keys, and any projections that wait for their group to end."""
+        if self.writer is None:
+            return ()
+        rows, dim = BLOCK_SIZE // self.rate, self.writer.norm.size
+        entries = TableSpec("block", rows, dim)
+        keys = TableSpec("block", rows, self.writer.key_norm.size, page_rows=rows)
+        pending = TableSpec("slot", self.rate, 2 * dim, is_float32=True)
+        return (entries, keys, pending) if self.rate > 1 else (entries, keys)
+
+
+@dataclass(frozen=True, slots=True)
 class SparseAttentionSpec:
     """DeepSeek-V4's attention: over a short window, and over compressed entries of the rest."""
 
@@ -285,6 +331,8 @@ class SparseAttentionSpec:
     output: LinearSpec
     compressor: CompressorSpec | None = None
     indexer: IndexerSpec | None = None
+    shared_entries: SharedEntriesSpec | None = None  # in place of those two
+    normalizes_query_heads: bool = True
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
@@ -293,6 +341,7 @@ class SparseAttentionSpec:
             TableSpec("slot", self.window, self.heads.dim),
             *(self.compressor.caches() if self.compressor else ()),
             *(self.indexer.compressor.caches(paged=True) if self.indexer else ()),
+            *(self.shared_entries.caches if self.shared_entries else ()),
         )
 
 
@@ -478,20 +527,41 @@ Integers = IndicesSpec | tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class NgramEmbeddingSpec:
-    """Qwen4's embeddings of the n-grams that end at a token, which are added to every stream.
+class NgramTableSpec:
+    """Embeddings of the n-grams that end at a token, which are added to every stream.
 
     Each n from 2 to `size` has `heads` heads. Each head hashes its n-gram to a row of the table.
     """
 
     size: int
     heads: int
-    separator: int  # No n-gram reaches back past this token.
     multipliers: Integers  # of the hash, for the token itself and then for each before it
     head_rows: Integers
     head_offsets: Integers  # each head's first row
     table: tuple[DiskTableSpec, ...]  # its parts, all but the last of one length
     key_and_value: LinearSpec  # a key for each stream, then one value
+
+
+@dataclass(frozen=True, slots=True)
+class EngramSpec(NgramTableSpec):
+    """DeepSeek-V4.1's, which hashes mapped ids in place of tokens."""
+
+    token_map: tuple[int, ...]  # each token's mapped id
+    padding: int  # the token that stands before a text's start
+    gate_factors: tuple[ParameterSpec, ...]  # Their product, [streams, hidden], weights the keys.
+    epsilon: float
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        """The last tokens."""
+        return (TableSpec("slot", self.size, 1, is_float32=True),)
+
+
+@dataclass(frozen=True, slots=True)
+class NgramEmbeddingSpec(NgramTableSpec):
+    """Qwen4's, which a convolution follows."""
+
+    separator: int  # No n-gram reaches back past this token.
     key_norm: NormSpec
     query_norm: NormSpec
     convolution_norm: NormSpec
@@ -574,7 +644,7 @@ class LayerSpec:
     attention_residual: AttentionResidualSpec | None = None
     mixer_output_norm: NormSpec | None = None
     feed_forward_output_norm: NormSpec | None = None
-    ngram_embedding: NgramEmbeddingSpec | None = None  # before the mixer
+    ngram_embedding: NgramEmbeddingSpec | EngramSpec | None = None  # before the mixer
     per_layer_input: PerLayerInputSpec | None = None  # after the feed-forward part
     output_scale: ParameterSpec | None = None  # of the residual stream, at the layer's end
     passes: int = 1  # Consecutive layers with more than one form a loop.
@@ -676,7 +746,8 @@ class ModelSpec:
     logit_scale: float = 1.0
     block_size: int = BLOCK_SIZE
     head_connection: ConnectionSpec | None = None  # joins the streams after the last layer
-    head_query: ParameterSpec | None = None  # does that for an `AttentionResidualSpec`
+    has_lagged_reads: bool = False  # Each hyper-connection's gates say how the next one reads.
+    head_query: ParameterSpec | None = None  # joins those of an `AttentionResidualSpec`
     embedding_norm: AnyNormSpec | None = None
     per_layer_embedding: PerLayerEmbeddingSpec | None = None
     logit_softcap: float | None = None  # Logits become cap * tanh(logits / cap).
@@ -703,7 +774,7 @@ def weights_in(part: object) -> Iterator[TensorSpec | ExpertsSpec]:
     """Every weight in a spec, or in any part of one. A layer's experts come as one item."""
     if isinstance(part, TensorSpec | ExpertsSpec):
         yield part
-    elif isinstance(part, tuple):
+    elif isinstance(part, tuple) and not (part and isinstance(part[0], int)):  # not a token map
         for item in part:
             yield from weights_in(item)
     elif dataclasses.is_dataclass(part):

@@ -9,7 +9,7 @@ from typing import Any
 
 from tercet.model.specs.blocks import INTEGER_BLOCKS
 from tercet.model.specs.precision import Float
-from tercet.model.specs.quantization_config import read_quantization
+from tercet.model.specs.quantization_config import FP8_GROUP, read_quantization, stated_quantization
 from tercet.model.specs.tensors import EmbeddingSpec, TensorSpec
 
 
@@ -22,16 +22,17 @@ class StatedStorage:
         if quantization.usual_codes in ("int4", "int8"):
             bits, group = int(quantization.usual_codes[-1]), quantization.group_size or 128
             self._matrices = self._experts = _integer_block(bits, group)
-        if quantization.method == "mxfp4" or config.get("expert_dtype") == "fp4":
+        self.is_quantized = self._matrices is not None
+        if any(width % FP8_GROUP for _, width in quantization.fp8_blocks):  # which become floats
+            self._matrices = self._experts = None
+        within = stated_quantization(config)
+        named = {**(within if isinstance(within, dict) else {}), **config}
+        if quantization.method == "mxfp4" or named.get("expert_dtype") == "fp4":
             self._experts = "fp4"
         text = config.get("text_config")
         settings = {**config, **(text if isinstance(text, dict) else {})}
         stated = settings.get("dtype") or settings.get("torch_dtype")
         self._float: Float = stated if stated in ("float32", "float16") else "bfloat16"
-
-    @property
-    def is_quantized(self) -> bool:
-        return self._matrices is not None
 
     def float_type(self, tensor: TensorSpec) -> Float:
         return self._float

@@ -22,6 +22,7 @@ from tercet.model.specs.spec import ModelSpec, tensors_in
 from tercet.model.specs.tensors import MatrixSpec
 from tests.support.converter import convert
 from tests.support.deepseek_v4 import QUANTIZED, TINY, load_oracle, write_deepseek_v4
+from tests.support.deepseek_v41 import one_pass_oracle, write_deepseek_v41
 from tests.support.exactness import TOLERANCE, assert_network_is_exact, random_tokens
 from tests.support.gguf_files import write_file
 from tests.support.llama import llama_logprobs
@@ -62,6 +63,7 @@ CASES = {
     "qwen3_5_moe": ("qwen3_5_moe", DELTA, []),
     "qwen3_5_moe, fused": ("qwen3_5_moe", DELTA, ["--fuse-qkv", "--fuse-gate-up-exps"]),
     "deepseek_v4": ("deepseek_v4", {}, []),
+    "deepseek_v41": ("deepseek_v41", {}, []),
 }
 # These are also compared with llama-server. It assumes some of their sizes.
 QWEN_4 = DELTA | {"linear_value_head_dim": 12, "ple_embed_dim": 72}
@@ -91,6 +93,8 @@ def write(folder, family, changes):
     """Gives the oracle."""
     if family == "deepseek_v4":
         return write_deepseek_v4_for_conversion(folder)
+    if family == "deepseek_v41":
+        return one_pass_oracle(write_deepseek_v41(folder))
     oracle = write_tiny_model(folder, family, **changes)
     tensors = load_file(file := folder / "model.safetensors")
     config = read_json(folder / "config.json")

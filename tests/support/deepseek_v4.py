@@ -91,13 +91,13 @@ TINY = FLASH | {
 }
 
 
-def write_deepseek_v4(folder, config=TINY | QUANTIZED, *, seed=0):
+def write_deepseek_v4(folder, config=TINY | QUANTIZED, *, seed=0, maker=None):
     """A checkpoint that can be served: a shard for each layer, and a tokenizer with the markers."""
     tokenizer = write_text_side(folder, template=None, eos=EOS, special=(BOS,), markers=MARKERS)
     ids = {"bos_token_id": tokenizer.token_to_id(BOS), "eos_token_id": tokenizer.token_to_id(EOS)}
     (folder / "config.json").write_text(json.dumps(config | ids))
     files = {}
-    for number, shard in enumerate(_Maker(config, seed).shards(), start=1):
+    for number, shard in enumerate((maker or Maker)(config, seed).shards(), start=1):
         save_file(shard, folder / (file := f"model-{number:05}.safetensors"))
         files |= dict.fromkeys(shard, file)
     index = {"metadata": {}, "weight_map": files}
@@ -129,7 +129,7 @@ def load_oracle(folder):
     return model.eval()
 
 
-class _Maker:
+class Maker:
     """Nothing is left at zero or one, where transformers starts it: that would hide mistakes."""
 
     def __init__(self, config, seed):

@@ -54,6 +54,25 @@ def write_gguf(path, metadata=(), tensors=(), architecture="llama", **splitting)
     return write_file(path, architecture, metadata, tensors, **splitting)
 
 
+def rewrite_file(source, target, change_tensor, metadata=()):
+    """`change_tensor` takes a `ReaderTensor`, and gives its new data and type."""
+    reader, changes = gguf.GGUFReader(source), dict(metadata)
+    architecture = reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(target, architecture)
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            value = changes.get(key.removeprefix(f"{architecture}."), field.contents())
+            writer.add_key_value(key, value, *field.types)
+    for tensor in reader.tensors:
+        data, type = change_tensor(tensor)
+        writer.add_tensor(tensor.name, data, raw_dtype=type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target
+
+
 def write_file(path, architecture, metadata, tensors, **splitting):
     writer = gguf.GGUFWriter(path, architecture, **splitting)
     for key, value in metadata.items():

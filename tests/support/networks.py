@@ -12,7 +12,9 @@ from tests.support.batches import make_batch
 
 def network_of(folder, backend, rank=None, **config_changes):
     checkpoint = Checkpoint(folder)
-    spec = read_spec(checkpoint.config | config_changes, checkpoint.tensors)
+    spec = checkpoint.spec
+    if config_changes:
+        spec = read_spec(checkpoint.config | config_changes, checkpoint.tensors)
     return build_network(spec, weights_of(checkpoint), backend, rank)
 
 

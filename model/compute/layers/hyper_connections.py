@@ -5,6 +5,7 @@ to them, and how they mix meanwhile. Nothing passes between tokens.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -33,6 +34,17 @@ class _Gates:
         return self._project(flat).div_(mean_square.sqrt_()).add_(self._bias)
 
 
+@dataclass(frozen=True, slots=True)
+class StreamGates:
+    read: Tensor  # [tokens, streams]
+    write: Tensor  # likewise, and half of what is applied
+    mix: Tensor  # [tokens, streams, streams]
+
+    def written(self, streams: Tensor, result: Tensor) -> Tensor:
+        mixed = _combine(streams, self.mix)
+        return mixed.addcmul_(self.write[:, :, None], result[:, None], value=2)
+
+
 class HyperConnection:
     def __init__(self, spec: HyperConnectionSpec, build: BuildContext) -> None:
         count = self._count = spec.streams
@@ -42,11 +54,14 @@ class HyperConnection:
         self._balance = build.once(sinkhorn, lambda: build.backend.balance(sinkhorn))
 
     def __call__(self, streams: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+        gates = self.gates(streams)
+        return gates.written(streams, sublayer(read_streams(streams, gates.read)))
+
+    def gates(self, streams: Tensor) -> StreamGates:
         count, gates = self._count, self._gates(streams)
         read, write = sigmoid(gates[:, : 2 * count]).chunk(2, dim=1)
         mix = self._balance(gates[:, 2 * count :].view(-1, count, count))
-        result = sublayer(_collapse(streams, read + self._epsilon))
-        return _combine(streams, mix).addcmul_(write[:, :, None], result[:, None], value=2)
+        return StreamGates(read + self._epsilon, write, mix)
 
 
 class HyperHead:
@@ -57,10 +72,10 @@ class HyperHead:
         self._epsilon = spec.epsilon
 
     def __call__(self, streams: Tensor) -> Tensor:
-        return _collapse(streams, sigmoid(self._gates(streams)).add_(self._epsilon))
+        return read_streams(streams, sigmoid(self._gates(streams)).add_(self._epsilon))
 
 
-def _collapse(streams: Tensor, shares: Tensor) -> Tensor:
+def read_streams(streams: Tensor, shares: Tensor) -> Tensor:
     return _combine(streams, shares[:, :, None])[:, 0]
 
 

@@ -43,11 +43,10 @@ class GroupIndexer:
         rotate_halves(queries[..., : self._rotary.dim], context.rotation(self._rotary))
         weights, width = torch.ones(queries.shape[:2]), metadata.block_tables.shape[1]
         visible = torch.full((len(x), width), -1, dtype=torch.int32)
-        for search, best in _search(
-            self._kernels, queries, weights, self._keys, spec.top_k, metadata
-        ):
+        scored = index_scores(self._kernels, queries, weights, self._keys, spec.top_k, metadata)
+        for search, scores in scored:
             # The group that is not yet whole is always seen. It may begin one block past the last.
-            groups = torch.cat([best, search.counts[:, None]], dim=1)
+            groups = torch.cat([best_columns(scores, spec.top_k), search.counts[:, None]], dim=1)
             bits = (2**spec.rate - 1) << (groups % per_block * spec.rate)
             words = bits.new_zeros(len(groups), width + 1).scatter_add_(
                 1, groups // per_block, bits
@@ -97,7 +96,9 @@ class TokenIndexer:
         chosen, weights = chosen.clone(), self._head_weights(x)
         queries = self._query(low_rank_query).view(len(x), -1, dim)
         self._rotate(queries, context)
-        for search, best in _search(self._kernels, queries, weights, table, self._top_k, metadata):
+        scored = index_scores(self._kernels, queries, weights, table, self._top_k, metadata)
+        for search, scores in scored:
+            best = best_columns(scores, self._top_k)
             chosen[search.tokens] = entries.locate(metadata.block_tables[search.sequences], best)
         return chosen
 
@@ -108,7 +109,7 @@ class TokenIndexer:
         rotate_halves(rotated, context.rotation(self._rotary))
 
 
-def _search(
+def index_scores(
     kernels: SparseKernels,
     queries: Tensor,
     weights: Tensor,
@@ -116,11 +117,10 @@ def _search(
     top_k: int,
     metadata: SparseMetadata,
 ) -> Iterator[tuple[Search, Tensor]]:
-    """Batches of the tokens that have more than `top_k` keys, with their best keys' numbers."""
+    """Batches of the tokens that have more than `top_k` keys, with the scores of those keys."""
     page = keys.spec.rows
     pages = keys.rows.view(-1, page, keys.spec.width)
     for search in metadata.searches(keys, top_k):
         own_pages = metadata.block_tables[search.sequences, : search.blocks] * (keys.pitch // page)
         own = queries[search.tokens], weights[search.tokens]
-        scores = kernels.index_scores(*own, pages, own_pages, search.counts)
-        yield search, best_columns(scores, top_k)
+        yield search, kernels.index_scores(*own, pages, own_pages, search.counts)

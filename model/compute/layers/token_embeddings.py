@@ -1,11 +1,16 @@
-"""Embeddings that enter the network after its first layer: Qwen4's n-grams, and Gemma's per layer.
+"""Embeddings that enter the network after its first layer: those of n-grams, and Gemma's.
 
-Both tables are large, and stay on disk.
+Their tables are large, and stay on disk.
 """
 
+from functools import reduce
+
+import torch
 from torch import Tensor
 
+from tercet.model.compute.backends.interface import Norm
 from tercet.model.compute.backends.reference.backend import activate, sigmoid
+from tercet.model.compute.kv_cache.allocator import Table
 from tercet.model.compute.layers.context import BuildContext, ForwardContext
 from tercet.model.compute.layers.convolution import convolve, recent_inputs
 from tercet.model.compute.layers.norm import RmsNorm
@@ -13,17 +18,16 @@ from tercet.model.compute.weights.loader import WeightLoader
 from tercet.model.errors import StartupError
 from tercet.model.specs.spec import (
     GEGLU,
+    EngramSpec,
     NgramEmbeddingSpec,
+    NgramTableSpec,
     PerLayerEmbeddingSpec,
     PerLayerInputSpec,
 )
 
 
-class NgramEmbedding:
-    """A `ResidualBlock`. Each stream takes as much of the embedding as it agrees with a key."""
-
-    def __init__(self, spec: NgramEmbeddingSpec, layer: int, build: BuildContext) -> None:
-        load, self._spec = build.load, spec
+class _NgramTable:
+    def __init__(self, spec: NgramTableSpec, load: WeightLoader) -> None:
         self._table = load.disk_table(spec.table)
         self._multipliers = load.integers(spec.multipliers)[:, None]
         self._head_rows, self._head_offsets = (
@@ -36,6 +40,49 @@ class NgramEmbedding:
                 f"{spec.table[0].name}. Download the model again."
             )
         self._key_and_value = load.linear(spec.key_and_value)
+
+    def __call__(self, recent: Tensor, hidden: int) -> list[Tensor]:
+        """`recent` is [the longest n-gram, tokens], with each token's own id first.
+
+        Returns the keys, [tokens, streams, hidden], and the value, [tokens, 1, hidden].
+        """
+        hashes = recent * self._multipliers
+        for size in range(1, len(hashes)):
+            hashes[size] ^= hashes[size - 1]
+        rows = hashes[1:].T[:, :, None] % self._head_rows + self._head_offsets
+        projected = self._key_and_value(self._table(rows).flatten(1))
+        return list(projected.view(len(rows), -1, hidden).tensor_split([-1], dim=1))
+
+
+def _gated(value: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
+    """A stream takes as much of the value as its query agrees with its key. Overwrites `keys`."""
+    scores = keys.mul_(queries).sum(2, keepdim=True).mul_(keys.shape[2] ** -0.5)
+    return sigmoid(scores.abs().clamp_(min=1e-6).sqrt_().mul_(scores.sign())) * value
+
+
+class Engram:
+    """DeepSeek-V4.1's `ResidualBlock` of n-grams."""
+
+    def __init__(self, spec: EngramSpec, layer: int, build: BuildContext) -> None:
+        load, self._padding = build.load, spec.padding
+        self._table, self._token_map = _NgramTable(spec, load), torch.tensor(spec.token_map)
+        weights = reduce(torch.mul, map(load.parameter, spec.gate_factors))
+        self._key_norm = RmsNorm(Norm(weights.flatten(), spec.epsilon), len(weights))
+        self._query_norm = RmsNorm(Norm(torch.ones(weights.shape[1]), spec.epsilon))
+        self._tokens = build.caches.tables(layer)[-1]
+
+    def __call__(self, streams: Tensor, context: ForwardContext) -> Tensor:
+        recent = _recent_tokens(self._tokens, context, self._padding)
+        keys, value = self._table(self._token_map[recent], streams.shape[2])
+        return streams.add_(_gated(value, self._key_norm(keys), self._query_norm(streams)))
+
+
+class NgramEmbedding:
+    """Qwen4's `ResidualBlock` of n-grams."""
+
+    def __init__(self, spec: NgramEmbeddingSpec, layer: int, build: BuildContext) -> None:
+        load, self._spec = build.load, spec
+        self._table = _NgramTable(spec, load)
         streams = spec.key_norm.size // spec.key_and_value.matrices[1].shape[0]
         self._key_norm, self._query_norm, self._convolution_norm = (
             RmsNorm(load.norm(norm), streams)
@@ -45,28 +92,22 @@ class NgramEmbedding:
         self._tokens, self._inputs = build.caches.tables(layer)[-2:]
 
     def __call__(self, streams: Tensor, context: ForwardContext) -> Tensor:
-        tokens, count, hidden = streams.shape
-        embeddings = self._table(self._rows(context)).flatten(1)
-        projected = self._key_and_value(embeddings).view(tokens, count + 1, hidden)
-        keys, value = projected.tensor_split([count], dim=1)
-        scores = self._key_norm(keys).mul_(self._query_norm(streams)).sum(2, keepdim=True)
-        scores *= hidden**-0.5
-        gated = sigmoid(scores.abs().clamp_(min=1e-6).sqrt_().mul_(scores.sign())) * value
+        separator = self._spec.separator
+        recent = _recent_tokens(self._tokens, context, separator)
+        recent[1:].masked_fill_((recent[1:] == separator).cumsum(0) > 0, separator)
+        keys, value = self._table(recent, streams.shape[2])
+        gated = _gated(value, self._key_norm(keys), self._query_norm(streams))
         inputs = self._convolution_norm(gated).flatten(1)
         convolved = convolve(
             recent_inputs(inputs, self._inputs, context, self._spec.size), self._taps
         )
         return streams.add_(gated).add_(convolved.mul_(sigmoid(convolved)).view_as(streams))
 
-    def _rows(self, context: ForwardContext) -> Tensor:
-        """[tokens, the sizes of n-gram, heads]. A slot holds tokens as floats, which is exact."""
-        separator, own = self._spec.separator, context.tokens[:, None].float()
-        recent = recent_inputs(own, self._tokens, context, before_start=separator)[..., 0].long()
-        recent[1:].masked_fill_((recent[1:] == separator).cumsum(0) > 0, separator)
-        hashes = recent * self._multipliers
-        for size in range(1, len(hashes)):
-            hashes[size] ^= hashes[size - 1]
-        return hashes[1:].T[:, :, None] % self._head_rows + self._head_offsets
+
+def _recent_tokens(ring: Table, context: ForwardContext, before_start: int) -> Tensor:
+    """[the ring's size, tokens]. A slot holds tokens as floats, which is exact."""
+    own = context.tokens[:, None].float()
+    return recent_inputs(own, ring, context, before_start=before_start)[..., 0].long()
 
 
 class PerLayerEmbedding:

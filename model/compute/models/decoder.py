@@ -23,7 +23,13 @@ from tercet.model.compute.layers.vision_encoder import SiglipEncoder, VariableRe
 from tercet.model.compute.network import EncoderRun, ForwardBatch, never
 from tercet.model.compute.weights.loader import WeightLoader
 from tercet.model.protocol import Tile
-from tercet.model.specs.spec import GatedResidualSpec, LayerSpec, ModelSpec, SiglipEncoderSpec
+from tercet.model.specs.spec import (
+    GatedResidualSpec,
+    LayerSpec,
+    ModelSpec,
+    NgramEmbeddingSpec,
+    SiglipEncoderSpec,
+)
 
 
 class Decoder:
@@ -148,7 +154,7 @@ def _blocks(
     """A layer's blocks in order: those that look at other tokens, and those that don't."""
     mixer = spec.mixer_norm, spec.mixer, spec.mixer_output_norm, spec.mixer_connection
     mixing = [residual_block(*mixer, index, build)]
-    if spec.ngram_embedding:
+    if isinstance(spec.ngram_embedding, NgramEmbeddingSpec):
         mixing.insert(0, NgramEmbedding(spec.ngram_embedding, index, build))
     around = spec.feed_forward_output_norm, spec.feed_forward_connection
     tokenwise = [residual_block(spec.feed_forward_norm, spec.feed_forward, *around, index, build)]

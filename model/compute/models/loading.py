@@ -15,6 +15,7 @@ from tercet.model.compute.backends.interface import Backend
 from tercet.model.compute.backends.platforms import choose_platform
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.models.decoder import Decoder, MultimodalDecoder
+from tercet.model.compute.models.lagged_decoder import LaggedDecoder
 from tercet.model.compute.models.looped_decoder import LoopedDecoder
 from tercet.model.compute.models.mtp_head import MtpHead
 from tercet.model.compute.models.text_encoder import TextEncoder
@@ -101,7 +102,12 @@ def build_network(
         return TextEncoder(spec, WeightLoader(weights, backend, adapter))
     rank = rank or Rank()
     spec = shard(spec, rank.index, rank.size)  # which leaves the vision encoder to the first rank
-    network = (
-        LoopedDecoder if spec.head_query else MultimodalDecoder if spec.vision_encoder else Decoder
-    )
-    return network(spec, WeightLoader(weights, backend, adapter), rank)
+    return _decoder_class(spec)(spec, WeightLoader(weights, backend, adapter), rank)
+
+
+def _decoder_class(spec: ModelSpec) -> type[Decoder]:
+    if spec.head_query:
+        return LoopedDecoder
+    if spec.has_lagged_reads:
+        return LaggedDecoder
+    return MultimodalDecoder if spec.vision_encoder else Decoder

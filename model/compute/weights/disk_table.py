@@ -20,12 +20,15 @@ from tercet.model.errors import StartupError
 from tercet.model.specs.blocks import BLOCK_TYPES
 
 _CAN_ADVISE = hasattr(os, "posix_fadvise")  # macOS can't.
+_BYTE_FLOATS = {FP8: torch.float8_e4m3fn} | dict.fromkeys(("F8_E8M0", "U8"), torch.float8_e8m0fnu)
 
 
 @dataclass(frozen=True, slots=True)
 class TablePart:
     entry: TensorEntry  # [rows, width]
     scale: float = 1.0
+    row_scales: TensorEntry | None = None  # [rows, groups], each for `group` of a row's values
+    group: int = 0
 
 
 class DiskTable:
@@ -43,7 +46,11 @@ class DiskTable:
         descriptors = {file: self._open(file) for file in {part.entry.file for part in parts}}
         self._places = [(descriptors[part.entry.file], part.entry.start) for part in parts]
         self._scales = torch.tensor([part.scale for part in parts])
-        self._name = first.name
+        self._name, self._group = first.name, parts[0].group
+        scales = [TablePart(part.row_scales) for part in parts if part.row_scales]
+        if len(scales) not in (0, len(parts)):
+            raise StartupError(f"The parts of {first.name} are not quantized alike.")
+        self._row_scales = DiskTable(scales) if scales else None
 
     def __call__(self, indices: Tensor) -> Tensor:
         """From int64 of any shape to float32 [*that shape, width]."""
@@ -59,13 +66,16 @@ class DiskTable:
         if len(data) < len(reads) * size:
             raise OSError(f"the file that holds {self._name} has become shorter")
         values = self._decode(torch.frombuffer(data, dtype=torch.uint8).view(-1, size))
-        return values.view(*indices.shape, -1) * self._scales[indices // self._part_rows, None]
+        values = values.view(*indices.shape, -1)
+        if self._row_scales:
+            scales = self._row_scales(indices).repeat_interleave(self._group, dim=-1)
+            values *= scales[..., : values.shape[-1]]
+        return values * self._scales[indices // self._part_rows, None]
 
     def _decode(self, data: Tensor) -> Tensor:
         if self._stored_as in BLOCK_TYPES:
             return BlockRows(self._stored_as, data).dequantize()
-        dtype = torch.float8_e4m3fn if self._stored_as == FP8 else DTYPES[self._stored_as]
-        return data.view(dtype).float()
+        return data.view(_BYTE_FLOATS.get(self._stored_as) or DTYPES[self._stored_as]).float()
 
     def _open(self, file: Path) -> int:
         try:

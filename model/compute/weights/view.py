@@ -1,5 +1,6 @@
 """A checkpoint's tensor as torch reads it. Nothing is read until the tensor is sliced."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -52,7 +53,9 @@ class StoredTensor(TensorView):
     @property
     def dtype(self) -> torch.dtype:
         """The type of the rows that slicing gives."""
-        return torch.float32 if self._is_quantized else DTYPES[self.entry.stored_as]
+        if self.scaling:
+            return torch.bfloat16 if self.scaling.float_type == "bfloat16" else torch.float32
+        return torch.float32 if self.packing else DTYPES[self.entry.stored_as]
 
     @property
     def encoding(self) -> Encoding | None:
@@ -79,7 +82,7 @@ class StoredTensor(TensorView):
         if self.packing:
             values = view._unpacked()
         elif self.scaling:
-            values = view._dequantized()
+            values = view._dequantized().to(self.dtype)
         else:
             values = mapped(self.entry)[as_index(view.picks)]
         return values.mT if self.is_transposed else values
@@ -87,6 +90,8 @@ class StoredTensor(TensorView):
     def table_part(self) -> TablePart:
         if self.scaling is None:
             return TablePart(self.entry)
+        if math.prod(self.scaling.grid) > 1:
+            return TablePart(self.entry, row_scales=self.scaling.scales, group=self.group)
         return TablePart(self.entry, float(scale_values(mapped(self.scaling.scales).view(1))))
 
     def block_scaled_rows(self, rows: slice = slice(None)) -> BlockScaledRows:

@@ -33,16 +33,16 @@ from tercet.model.specs.tensors import DiskTableSpec, LinearSpec, NormSpec, Scop
 
 # Time grows with these before any tensor's shape can contradict them.
 Few = Annotated[int, msgspec.Meta(gt=0, le=64)]
-_TableRows = Annotated[int, msgspec.Meta(gt=1, le=2**31)]
-_Int64 = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+TableRows = Annotated[int, msgspec.Meta(gt=1, le=2**31)]
+Int64 = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class _StatedHashing(msgspec.Struct, frozen=True):
     """GGUF has these as metadata. Otherwise the first three are tensors."""
 
-    layer_multipliers: tuple[_Int64, ...]
-    ngram_heads_vocab_sizes: tuple[_Int64, ...]
-    ngram_heads_offsets: tuple[_Int64, ...]
+    layer_multipliers: tuple[Int64, ...]
+    ngram_heads_vocab_sizes: tuple[Int64, ...]
+    ngram_heads_offsets: tuple[Int64, ...]
     rows: Count
 
 
@@ -69,7 +69,7 @@ class Qwen4MoeConfig(qwen3_next.Qwen35MoeConfig, frozen=True, kw_only=True):
     ple_conv_kernel_size: Count = 4
     ngram_size: Few = 3
     heads_per_ngram: Few = 8
-    ngram_vocab_size_base: _TableRows = 20_000_000
+    ngram_vocab_size_base: TableRows = 20_000_000
     make_ngram_vocab_size_divisible_by: Count = 128
     split_ngram_parts: Annotated[int, msgspec.Meta(gt=0, le=2**16)] = 512
     ngram_hashing: _StatedHashing | None = None
@@ -170,7 +170,7 @@ def _ngram_embedding(config: Qwen4MoeConfig, number: int, scope: Scope) -> Ngram
     if config.ngram_hashing:
         rows = config.ngram_hashing.rows
     else:  # Each head, in each layer, has the next prime number of rows.
-        primes = _primes_from(config.ngram_vocab_size_base)
+        primes = primes_from(config.ngram_vocab_size_base)
         rows = sum(islice(primes, number * heads, (number + 1) * heads))
         rows += -rows % config.make_ngram_vocab_size_divisible_by
     return NgramEmbeddingSpec(
@@ -199,7 +199,7 @@ def _table(scope: Scope, rows: int, dim: int, parts: int) -> tuple[DiskTableSpec
     )
 
 
-def _primes_from(least: int) -> Iterator[int]:
+def primes_from(least: int) -> Iterator[int]:
     return (n for n in count(least) if all(n % d for d in range(2, math.isqrt(n) + 1)))
 
 

@@ -7,7 +7,7 @@ each call.
 import ctypes
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
-from typing import TypeGuard, cast
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from tercet.model.compute.backends.cpu import library
 from tercet.model.compute.backends.cpu.context import KernelContext, address_of, check_range
 from tercet.model.compute.backends.interface import (
     QUANTIZED,
-    BlockScaledMatrix,
     Format,
     Linear,
     Matrix,
@@ -38,12 +37,6 @@ def choose_format(matrix: Matrix, precision: torch.dtype, keeps_stored: bool) ->
     format = format_to_hold(matrix, precision, keeps_stored)
     if format == "fp4" and precision in QUANTIZED:
         return "fp4 by int8"
-    if format == "fp8":
-        # The kernels have one FP8 scale for each group of 64 inputs, so no group may straddle two
-        # of the checkpoint's blocks.
-        group = cast(BlockScaledMatrix, matrix).group
-        if group % GROUP and group < matrix.shape[1]:
-            return torch.float32 if keeps_stored else precision
     return format
 
 

@@ -17,6 +17,7 @@ from tercet.model.compute.layers.sparse_attention.compression import Compressor,
 from tercet.model.compute.layers.sparse_attention.fixed import FixedShapeMetadata
 from tercet.model.compute.layers.sparse_attention.metadata import SparseMetadata
 from tercet.model.compute.layers.sparse_attention.packed import PackedMetadata
+from tercet.model.compute.layers.sparse_attention.shared_entries import SharedEntries
 from tercet.model.specs.spec import SparseAttentionSpec
 
 
@@ -40,6 +41,8 @@ class SparseAttention:
             self._compress = Compressor(spec.compressor, tables[:2], self._rotary, load)
         if spec.indexer:
             self._index = Indexer(spec.indexer, tables[2:], self._rotary, load, kernels)
+        shared = spec.shared_entries
+        self._shared = SharedEntries(shared, self._rotary, build) if shared else None
         self._warm_up(build.backend.device)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -58,6 +61,8 @@ class SparseAttention:
             else:
                 rows = metadata.visible(entries)
             selections.append(Selection(entries.rows, rows))
+        if self._shared:
+            selections.append(self._shared(x, latent, metadata, context))
         scale = self._spec.heads.dim**-0.5
         heads = self._attend(self._queries(latent, rotation), selections, self._sinks, scale)
         # The values were rotated with the keys. Rotating back leaves only their distance in them.
@@ -69,6 +74,8 @@ class SparseAttention:
         """They are the largest tensor of the pass, so they are normalized and rotated in place."""
         dim, epsilon = self._spec.heads.dim, self._spec.query_norm.epsilon
         queries = self._query(latent).view(len(latent), -1, dim)
+        if not self._spec.normalizes_query_heads:
+            return rotate_pairs(queries, rotation)
         mean_square = torch.linalg.vector_norm(queries, dim=2, keepdim=True).square_().div_(dim)
         return rotate_pairs(queries.mul_(mean_square.add_(epsilon).rsqrt_()), rotation)
 
