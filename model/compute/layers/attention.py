@@ -11,9 +11,9 @@ from torch import Tensor
 
 from tercet.model.compute.backends.interface import AttentionParams, FusingBackend
 from tercet.model.compute.backends.reference.backend import sigmoid
+from tercet.model.compute.backends.reference.rowwise import RmsNorm
 from tercet.model.compute.layers.context import BuildContext, ForwardContext, ResidualBlock
 from tercet.model.compute.layers.indexers import GroupIndexer
-from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.layers.rotary import rotate_halves
 from tercet.model.specs.spec import AttentionSpec, QueryScalingSpec
 from tercet.model.specs.tensors import NormSpec

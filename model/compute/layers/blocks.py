@@ -20,7 +20,6 @@ from tercet.model.compute.layers.feed_forward import Mlp, Moe, fused_mlp_block
 from tercet.model.compute.layers.gated_residual import GatedResidual
 from tercet.model.compute.layers.hyper_connections import HyperConnection
 from tercet.model.compute.layers.latent_attention import IndexedLatentAttention, LatentAttention
-from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.layers.sparse_attention.attention import SparseAttention
 from tercet.model.specs.spec import (
     SWIGLU,
@@ -68,7 +67,7 @@ def residual_block(
         return _plain_block(norm, spec, layer, build)
     sublayer = normalized_sublayer(norm, spec, layer, build)
     if output_norm is not None:
-        normalize = RmsNorm(build.load.norm(output_norm))
+        normalize = build.load.rms_norm(output_norm)
         return lambda hidden, context: hidden.add_(normalize(sublayer(hidden, context)))
     assert connection is not None
     connect = HyperConnection(connection, build)
@@ -122,7 +121,7 @@ def _build(
         fused = sublayer.fuse(params, build.backend)
     if params is None:
         return sublayer, fused
-    norm = RmsNorm(params)
+    norm = build.load.rowwise.rms_norm(params)
     if isinstance(sublayer, Moe) and isinstance(spec, MoeSpec) and spec.router.norm:
         return lambda hidden, context: sublayer(norm(hidden), context, hidden), fused
     return lambda hidden, context: sublayer(norm(hidden), context), fused
@@ -141,6 +140,6 @@ def _mlp_and_moe(
 ) -> Sublayer:
     mlp = normalized_sublayer(norm, spec.mlp, layer, build)
     moe = normalized_sublayer(spec.moe_norm, spec.moe, layer, build)
-    mlp_norm = RmsNorm(build.load.norm(spec.mlp_output_norm))
-    moe_norm = RmsNorm(build.load.norm(spec.moe_output_norm))
+    mlp_norm = build.load.rms_norm(spec.mlp_output_norm)
+    moe_norm = build.load.rms_norm(spec.moe_output_norm)
     return lambda x, context: mlp_norm(mlp(x, context)).add_(moe_norm(moe(x, context)))

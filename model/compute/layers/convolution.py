@@ -1,6 +1,5 @@
 """Causal convolutions over time, each channel alone, whose last inputs lie in a sequence's slot."""
 
-import torch
 from torch import Tensor
 
 from tercet.model.compute.kv_cache.allocator import Table
@@ -34,14 +33,14 @@ class ShortConvolution:
         weight = load.parameter(spec.weight)
         taps = weight if spec.is_newest_first else weight[:, 0].T.flip(0).contiguous()
         taps[0] += 1  # The input is added to the output.
-        self._heads, self._channels = spec.heads, taps.shape[1]
-        self._taps = taps.view(spec.taps, 1, spec.heads or 1, -1)
-        self._scale: float = (spec.taps * (2 if spec.heads else 1) + 1) ** -0.5
+        self._channels = taps.shape[1]
+        scale = (spec.taps * (2 if spec.heads else 1) + 1) ** -0.5
+        self._convolve = load.rowwise.convolution(taps, spec.heads or 1, scale)
 
     def __call__(self, x: Tensor, ring: Table, context: ForwardContext) -> Tensor:
         """`x` has the channels, and then what each token adds to each head's taps, if it does."""
-        (x, added), taps = x.tensor_split([self._channels], dim=1), self._taps
-        if self._heads:
-            taps = taps + added.view(len(x), self._heads, -1).permute(2, 0, 1)[..., None]
-        recent = torch.unflatten(recent_inputs(x, ring, context), 2, self._taps.shape[2:])
-        return convolve(recent, taps).flatten(1) * self._scale
+        added = None
+        if x.shape[1] > self._channels:
+            x, added = x.tensor_split([self._channels], dim=1)
+        access = packed_metadata(context).ring_access(ring)
+        return self._convolve(access.advance(ring, x), access.rows, added)

@@ -22,8 +22,8 @@ from tercet.model.compute.backends.interface import (
     Norm,
     StateMetadata,
 )
+from tercet.model.compute.backends.reference.rowwise import RmsNorm
 from tercet.model.compute.layers.context import BuildContext, ForwardContext, FusedBlock
-from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.network import ForwardBatch
 from tercet.model.specs.spec import DeltaNetSpec
 

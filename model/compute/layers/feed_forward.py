@@ -44,13 +44,13 @@ class Mlp:
         groups = [(spec.gate, spec.up)] if merge else [(spec.gate,), (spec.up,)]
         linears = [build.load.linear(*group) for group in (*groups, (spec.down,))]
         self.layers = MlpLayers(linears, spec.activation)
+        self._activate = build.load.rowwise.activation(spec.activation)
         self._rank = build.rank if spec.down.is_partial else None
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         *projections, down = self.layers.linears
-        results = [project(x) for project in projections]
-        gate, up = results if len(results) == 2 else results[0].chunk(2, dim=1)
-        out = down(activate(gate, up, self.layers.activation))
+        gate, *up = (project(x) for project in projections)
+        out = down(activate(gate, up[0], self.layers.activation) if up else self._activate(gate))
         return self._rank.sum(out) if self._rank else out
 
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tercet.model.compute.backends.reference.rowwise import RmsNorm
 from tercet.model.compute.backends.reference.sparse import SparseKernels, best_columns
 from tercet.model.compute.kv_cache.allocator import Table
 from tercet.model.compute.layers.context import BuildContext, ForwardContext
-from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.layers.rotary import Rotary, deinterleave, rotate_halves
 from tercet.model.compute.layers.sparse_attention.metadata import Search, SparseMetadata
 from tercet.model.compute.layers.sparse_attention.packed import packed_metadata

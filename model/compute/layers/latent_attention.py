@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from tercet.model.compute.backends.interface import AttentionParams, ProjectsByHead
+from tercet.model.compute.backends.reference.rowwise import RmsNorm
 from tercet.model.compute.backends.reference.sparse import Selection
 from tercet.model.compute.layers.context import BuildContext, ForwardContext
 from tercet.model.compute.layers.indexers import TokenIndexer
-from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.layers.rotary import deinterleave, rotate_halves
 from tercet.model.compute.layers.sparse_attention.packed import packed_metadata
 from tercet.model.specs.spec import IndexedLatentAttentionSpec, LatentAttentionSpec

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from tercet.model.compute.backends.interface import Norm
 from tercet.model.compute.backends.reference.backend import activate, sigmoid
+from tercet.model.compute.backends.reference.rowwise import RmsNorm
 from tercet.model.compute.kv_cache.allocator import Table
 from tercet.model.compute.layers.context import BuildContext, ForwardContext
 from tercet.model.compute.layers.convolution import convolve, recent_inputs
-from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.weights.loader import WeightLoader
 from tercet.model.errors import StartupError
 from tercet.model.specs.spec import (
@@ -85,7 +85,7 @@ class NgramEmbedding:
         self._table = _NgramTable(spec, load)
         streams = spec.key_norm.size // spec.key_and_value.matrices[1].shape[0]
         self._key_norm, self._query_norm, self._convolution_norm = (
-            RmsNorm(load.norm(norm), streams)
+            load.rms_norm(norm, streams)
             for norm in (spec.key_norm, spec.query_norm, spec.convolution_norm)
         )
         self._taps = load.parameter(spec.convolution).permute(2, 1, 0).flip(0).contiguous()

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tercet.model.compute.backends.interface import Linear
 from tercet.model.compute.backends.reference.backend import softcap
+from tercet.model.compute.backends.reference.rowwise import RmsNorm
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.kv_cache.allocator import CacheAllocator
 from tercet.model.compute.layers.blocks import residual_block
@@ -13,7 +14,6 @@ from tercet.model.compute.layers.context import BuildContext, ForwardContext, Re
 from tercet.model.compute.layers.deferred import DeferredUpdates
 from tercet.model.compute.layers.gated_residual import GatedResidual
 from tercet.model.compute.layers.hyper_connections import HyperHead
-from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.layers.token_embeddings import (
     NgramEmbedding,
     PerLayerEmbedding,

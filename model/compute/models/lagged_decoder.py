@@ -9,10 +9,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from tercet.model.compute.backends.reference.rowwise import RmsNorm
 from tercet.model.compute.layers.blocks import normalized_sublayer
 from tercet.model.compute.layers.context import BuildContext, ForwardContext
 from tercet.model.compute.layers.hyper_connections import HyperConnection, read_streams
-from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.layers.token_embeddings import Engram
 from tercet.model.compute.models.decoder import Decoder
 from tercet.model.specs.spec import EngramSpec, HyperConnectionSpec, LayerSpec

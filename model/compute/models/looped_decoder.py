@@ -7,21 +7,19 @@ starts again from the streams before the loop, and reads the last pass's streams
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import groupby
 
-import torch
 from torch import Tensor
 
-from tercet.model.compute.backends.interface import Norm
+from tercet.model.compute.backends.reference.rowwise import MessageGate
 from tercet.model.compute.layers.blocks import normalized_sublayer
 from tercet.model.compute.layers.context import BuildContext, ForwardContext
 from tercet.model.compute.layers.convolution import ShortConvolution
-from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.layers.relative_attention import RelativeAttention
 from tercet.model.compute.models.decoder import Decoder
+from tercet.model.compute.weights.loader import WeightLoader
 from tercet.model.specs.spec import LayerSpec, MessageGateSpec, RelativeAttentionSpec
-from tercet.model.specs.tensors import ParameterSpec
+from tercet.model.specs.tensors import ParameterSpec, UnweightedNormSpec
 
 _STREAM_EPSILON = 1e-6
 _RINGS = 4  # in each pass of a layer: of the keys, the values, and the two sublayers' outputs
@@ -37,11 +35,14 @@ class LoopedDecoder(Decoder):
     def _build_layers(self, build: BuildContext) -> None:
         spec = self._spec
         assert spec.head_query is not None and spec.norm is not None
-        self._stream_norm = _unweighted_norm(spec.hidden_size, _STREAM_EPSILON)
+        self._stream_norm = build.load.rms_norm(
+            UnweightedNormSpec(spec.hidden_size, _STREAM_EPSILON)
+        )
+        self._attend_over_depth = build.load.rowwise.attend_over_depth
         layers = [_Layer(layer, index, build) for index, layer in enumerate(spec.layers)]
         self._stages = [(passes, list(run)) for passes, run in groupby(layers, lambda x: x.passes)]
         self._head_query = _queries([spec.head_query], build)
-        self._norm = RmsNorm(build.load.norm(spec.norm))
+        self._norm = build.load.rms_norm(spec.norm)
 
     def _run_layers(
         self, hidden: Tensor, context: ForwardContext, abandoned: Callable[[], bool]
@@ -61,7 +62,7 @@ class LoopedDecoder(Decoder):
         # The last convolution has state too, so only now can the unwanted rows be dropped.
         wanted, last = context.batch.wanted, self._stream_norm(streams.current)
         states = [stream.index_select(0, wanted) for stream in (*streams.blocks, last)]
-        return self._norm(_attend_over_depth(states, self._head_query)[0])
+        return self._norm(self._attend_over_depth(states, self._head_query)[0])
 
 
 class _Layer:
@@ -69,18 +70,17 @@ class _Layer:
         load, residual = build.load, spec.attention_residual
         assert residual is not None and isinstance(spec.mixer, RelativeAttentionSpec)
         self.passes, self._starts_block = spec.passes, residual.starts_block
-        self._stream_norm = _unweighted_norm(spec.mixer_norm.size, _STREAM_EPSILON)
+        self._stream_norm = load.rms_norm(UnweightedNormSpec(spec.mixer_norm.size, _STREAM_EPSILON))
+        self._attend_over_depth = load.rowwise.attend_over_depth
         first = residual.mixer_queries
         self._mixer_queries = _queries([first], build) if first else None
         self._feed_forward_query = _queries([residual.feed_forward_query], build)
-        self._norms = [
-            RmsNorm(load.norm(n)) for n in (spec.mixer_norm, *residual.key_and_value_norms)
-        ]
+        self._norms = [load.rms_norm(n) for n in (spec.mixer_norm, *residual.key_and_value_norms)]
         self._attention = RelativeAttention(spec.mixer, index, spec.passes, build)
         self._moe = normalized_sublayer(spec.feed_forward_norm, spec.feed_forward, index, build)
         self._convolve_attention = ShortConvolution(residual.mixer_convolution, load)
         self._convolve_moe = ShortConvolution(residual.feed_forward_convolution, load)
-        self._gates = [_MessageGate(gate, build) for gate in residual.message_gates]
+        self._gates = [_message_gate(gate, load) for gate in residual.message_gates]
         if self._gates:
             self._message_queries = _queries([gate.query for gate in residual.message_gates], build)
         self._rings = build.caches.tables(index)
@@ -89,11 +89,11 @@ class _Layer:
         self, streams: Streams, sent: Sequence[Tensor], loop_pass: int, context: ForwardContext
     ) -> Streams:
         rings = self._rings[loop_pass * _RINGS : (loop_pass + 1) * _RINGS]
-        messages = _attend_over_depth(sent, self._message_queries) if sent else []
+        messages = self._attend_over_depth(sent, self._message_queries) if sent else []
         states = (*streams.blocks, self._stream_norm(streams.current))
-        inputs = [streams.current]
+        inputs: Sequence[Tensor] = [streams.current]
         if self._mixer_queries is not None:
-            inputs = _attend_over_depth(states, self._mixer_queries)
+            inputs = self._attend_over_depth(states, self._mixer_queries)
         attended = self._attention(self._mixer_inputs(inputs, messages), loop_pass, rings, context)
         current, blocks = self._convolve_attention(attended, rings[2], context), streams.blocks
         if self._starts_block:
@@ -101,53 +101,31 @@ class _Layer:
         else:
             current += streams.current
 
-        (x,) = _attend_over_depth((*blocks, self._stream_norm(current)), self._feed_forward_query)
+        (x,) = self._attend_over_depth(
+            (*blocks, self._stream_norm(current)), self._feed_forward_query
+        )
         if messages:
             x = self._gates[3](x, messages[3])
         return Streams(
             blocks, current.add_(self._convolve_moe(self._moe(x, context), rings[3], context))
         )
 
-    def _mixer_inputs(self, inputs: list[Tensor], messages: list[Tensor]) -> list[Tensor]:
+    def _mixer_inputs(self, inputs: Sequence[Tensor], messages: Sequence[Tensor]) -> list[Tensor]:
         """Three, normalized. Where there is only one input, or one norm, it serves all three."""
         if len(inputs) == len(self._norms) == 1 and not messages:
             return [self._norms[0](inputs[0])] * 3
-        inputs, norms = (inputs * 3)[:3], (self._norms * 3)[:3]
+        inputs, norms = ([*inputs] * 3)[:3], (self._norms * 3)[:3]
         if messages:
             inputs = [self._gates[n](inputs[n], messages[n]) for n in range(3)]
         return [norm(x) for norm, x in zip(norms, inputs, strict=True)]
 
 
-class _MessageGate:
-    def __init__(self, spec: MessageGateSpec, build: BuildContext) -> None:
-        self._norm = _unweighted_norm(spec.gain.shape[0], spec.epsilon)
-        self._down, self._gain, self._forget = map(
-            build.load.exact_linear, (spec.down, spec.gain, spec.forget)
-        )
-
-    def __call__(self, x: Tensor, message: Tensor) -> Tensor:
-        low = self._down(torch.cat([self._norm(x), self._norm(message)], dim=1))
-        return (x - self._forget(low).tanh_().mul_(x)).add_(self._gain(low).tanh_().mul_(message))
-
-
-def _attend_over_depth(states: Sequence[Tensor], queries: Tensor) -> list[Tensor]:
-    """For each of `queries`, a weighted mean of the normalized `states`, each [tokens, hidden]."""
-    means = []
-    for query in queries:
-        scores = torch.stack([(state * query).sum(1, keepdim=True) for state in states])
-        weights = (scores - scores.amax(0)).exp_()
-        total = reduce(
-            torch.add, (state * weight for state, weight in zip(states, weights, strict=True))
-        )
-        means.append(total / reduce(torch.add, weights))
-    return means
+def _message_gate(spec: MessageGateSpec, load: WeightLoader) -> MessageGate:
+    hidden, down, up = spec.query.shape[0], load.linear(spec.down), load.linear(spec.up)
+    return load.rowwise.message_gate(hidden, spec.epsilon, down, up)
 
 
 def _queries(specs: Sequence[ParameterSpec], build: BuildContext) -> Tensor:
     """[queries, hidden], with the scale of the scores."""
     hidden = specs[0].shape[-1]
     return build.load.stacked(specs).view(-1, hidden).mul_(hidden**-0.5)
-
-
-def _unweighted_norm(size: int, epsilon: float) -> RmsNorm:
-    return RmsNorm(Norm(torch.ones(size), epsilon))

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from tercet.model.compute.backends.interface import Linear
+from tercet.model.compute.backends.reference.rowwise import RmsNorm
 from tercet.model.compute.distributed import Rank
-from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.models.decoder import Decoder
 from tercet.model.compute.weights.loader import WeightLoader
 from tercet.model.specs.drafts import MtpHeadSpec

@@ -21,6 +21,7 @@ from tercet.model.compute.backends.interface import (
     Norm,
 )
 from tercet.model.compute.backends.reference.backend import LoopedMoe
+from tercet.model.compute.backends.reference.rowwise import Rowwise, RowwiseKernels, rowwise_kernels
 from tercet.model.compute.weights.disk_table import DiskTable, TablePart
 from tercet.model.compute.weights.lora import LoraEmbedding, LoraLinear, LowRankUpdate
 from tercet.model.errors import StartupError
@@ -66,6 +67,14 @@ class WeightLoader:
             return Norm(torch.ones(spec.size, device=self.backend.device), spec.epsilon)
         weight = self.parameter(spec.weight).add_(spec.offset).mul_(spec.multiplier)
         return Norm(weight, spec.epsilon)
+
+    @property
+    def rowwise(self) -> RowwiseKernels:
+        return rowwise_kernels(self.backend)
+
+    def rms_norm(self, spec: AnyNormSpec, streams: int = 1) -> Rowwise:
+        """The layer, for [tokens, size], or for [tokens, streams, size]."""
+        return self.rowwise.rms_norm(self.norm(spec), streams)
 
     def exact_linear(
         self, weight: ParameterSpec | Tensor, bias: Tensor | None = None

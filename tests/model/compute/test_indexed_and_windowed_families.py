@@ -28,8 +28,8 @@ from tests.support.quantized import QUANTIZERS, quantize_checkpoint
 from tests.support.tiny_models import INDEXED_AND_WINDOWED, write_tiny_model
 from tests.support.tiny_text import write_text_side
 
-# Between them, these use all that the attention kernel does for such families.
-WITH_OWN_KERNELS = ("qwen4_moe", "gemma4", "gemma4_text", "inkling2", "glm_moe_dsa")
+# Between them, these use all that the attention and rowwise kernels do for such families.
+WITH_OWN_KERNELS = ("qwen4_moe", "gemma4", "gemma4_text", "inkling2_loop", "glm_moe_dsa")
 
 
 @pytest.fixture(scope="module")

@@ -35,6 +35,7 @@ from tercet.model.compute.backends.cpu.layers import (
     choose_format,
     norm_struct,
 )
+from tercet.model.compute.backends.cpu.rowwise import NativeRowwiseKernels
 from tercet.model.compute.backends.interface import (
     AttentionMetadata,
     AttentionParams,
@@ -95,6 +96,7 @@ class NativeBackend:
         self._context = KernelContext(
             instruction_set, precision, threads, store or Arena(), has_int8_kv
         )
+        self.rowwise = NativeRowwiseKernels(self._context)
 
     def linear(self, matrices: Sequence[Matrix], bias: Tensor | None = None) -> Linear:
         return self._linear(matrices, bias, self.precision)

@@ -190,6 +190,29 @@ class Selection(Structure):
     _fields_ = (("entries", StoredRows), ("indices", c_void_p), ("width", c_int32))
 
 
+class Convolution(Structure):
+    _fields_ = (
+        ("weights", c_void_p),
+        ("taps", c_int32),
+        ("channels", c_int32),
+        ("heads", c_int32),
+        ("scale", c_float),
+    )
+
+
+class RelativeHeads(Structure):
+    _fields_ = (
+        ("query_scale", c_void_p),
+        ("bias_scale", c_void_p),
+        ("query_heads", c_int32),
+        ("kv_heads", c_int32),
+        ("dim", c_int32),
+        ("bias_dim", c_int32),
+        ("clip", c_float),
+        ("bias_clip", c_float),
+    )
+
+
 def path_of(name: str) -> Path:
     return Path(__file__).with_name(f"_{name}.so")
 
@@ -252,7 +275,9 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
     )
     router, delta_net, state_step = map(POINTER, (Router, DeltaNet, StateStep))
     queries, selection = POINTER(Queries), POINTER(Selection)
-    four_buffers = data, data, data, data
+    activation, convolution, relative = map(POINTER, (Activation, Convolution, RelativeHeads))
+    three_buffers, four_buffers = (data,) * 3, (data,) * 4
+    two_sizes, three_sizes = (c_int32,) * 2, (c_int32,) * 3
     for function, result, arguments in (
         (library.source_digest, c_uint64, ()),
         (library.engine_open, context, (c_int32, c_int32, c_bool)),
@@ -286,6 +311,15 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
         ),
         (library.index_scores, c_bool, (context, queries, data, selection, c_int32, data, data)),
         (library.balance, c_bool, (context, data, c_int32, c_int32, c_int32, c_float)),
+        (library.rms_norm, c_bool, (context, norm, *three_sizes, data, data)),
+        (library.activate_rows, c_bool, (context, activation, *two_sizes, data, data)),
+        (library.gate_rows, c_bool, (context, *three_sizes, data, data)),
+        (library.gated_read, c_bool, (context, norm, linear, linear, *two_sizes, *three_buffers)),
+        (library.gated_write, c_bool, (context, *three_sizes, *three_buffers)),
+        (library.attend_over_depth, c_bool, (context, data, c_int32, *three_sizes, data, data)),
+        (library.message_gate, c_bool, (context, linear, linear, c_float, c_int32, *three_buffers)),
+        (library.convolve, c_bool, (context, convolution, c_int32, *four_buffers)),
+        (library.relative_rows, c_bool, (context, relative, c_int32, *four_buffers, data)),
     ):
         function.restype, function.argtypes = result, arguments
     return library

@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tercet.model.compute.backends.reference.rowwise import RmsNorm
 from tercet.model.compute.backends.reference.sparse import Selection
 from tercet.model.compute.layers.context import BuildContext, ForwardContext
-from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.layers.rotary import rotate_pairs
 from tercet.model.compute.layers.sparse_attention.compression import Compressor, Indexer
 from tercet.model.compute.layers.sparse_attention.fixed import FixedShapeMetadata

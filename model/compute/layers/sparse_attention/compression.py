@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tercet.model.compute.backends.reference.rowwise import RmsNorm
 from tercet.model.compute.backends.reference.sparse import SparseKernels, best_columns
 from tercet.model.compute.kv_cache.allocator import Table
-from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.layers.rotary import Rotary, rotate_pairs
 from tercet.model.compute.layers.sparse_attention.metadata import SparseMetadata
 from tercet.model.compute.weights.loader import WeightLoader

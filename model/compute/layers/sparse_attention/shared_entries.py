@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tercet.model.compute.backends.reference.rowwise import RmsNorm
 from tercet.model.compute.backends.reference.sparse import Selection, best_columns
 from tercet.model.compute.kv_cache.allocator import Table
 from tercet.model.compute.layers.context import BuildContext, ForwardContext
 from tercet.model.compute.layers.indexers import index_scores
-from tercet.model.compute.layers.norm import RmsNorm
 from tercet.model.compute.layers.rotary import Rotary, rotate_pairs
 from tercet.model.compute.layers.sparse_attention.metadata import SparseMetadata
 from tercet.model.specs.spec import (

@@ -128,3 +128,16 @@ struct Selection {
   const int64_t* indices;  // [tokens, width]; padding is -1
   int32_t width;
 };
+
+struct Convolution {
+  const float* weights;  // [taps, channels], with the newest tap first
+  int32_t taps, channels, heads;
+  float scale;
+};
+
+// `RelativeAttentionSpec` in specs/spec.py explains these.
+struct RelativeHeads {
+  const float *query_scale, *bias_scale;
+  int32_t query_heads, kv_heads, dim, bias_dim;
+  float clip, bias_clip;
+};

@@ -15,6 +15,7 @@
 #include "fp8_fp4.h"
 #include "quantized.h"
 #include "router.h"
+#include "rowwise.h"
 #include "sparse.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -274,5 +275,112 @@ EXPORT bool index_scores(Engine* context, const Queries* queries, const float* w
 EXPORT bool balance(Engine* context, float* matrices, int count, int size, int rounds, float epsilon) {
   context->threads.parallel_for(count,
                                 [&](int i) { balance_matrix(matrices + i * size * size, size, rounds, epsilon); });
+  return true;
+}
+
+EXPORT bool rms_norm(Engine* context, const Norm* norm, int streams, int size, int tokens, const float* x, float* out) {
+  const size_t width = streams * size;
+  context->threads.parallel_for(tokens,
+                                [&](int t) { normalize_streams(x + t * width, streams, size, *norm, out + t * width); });
+  return true;
+}
+
+// A token's row of `x` has its gates, and then its ups.
+EXPORT bool activate_rows(Engine* context, const Activation* activation, int size, int tokens, const float* x,
+                          float* out) {
+  context->threads.parallel_for(tokens, [&](size_t t) {
+    const float* gate = x + 2 * t * size;
+    for_vectors(size, [&](int i, int left) {
+      const Floats result = activate(load_tail(gate + i, left), load_tail(gate + size + i, left), *activation);
+      store_tail(out + t * size + i, result, left);
+    });
+  });
+  return true;
+}
+
+EXPORT bool gated_read(Engine* context, const Norm* norm, const Linear* down, const Linear* up, int streams, int tokens,
+                       const float* x, float* out, float* write_gates) {
+  return catch_out_of_memory([&] {
+    const size_t width = down->inputs, size = width / streams, rank = up->inputs, writes = down->outputs - rank;
+    float* normalized = context->attended.take<float>(tokens * width);
+    float* low = context->convolved.take<float>(tokens * rank);
+    rms_norm(context, norm, streams, size, tokens, x, normalized);
+    const float* logits = project_rows(*context, *down, Norm{}, normalized, tokens, context->logits);
+    context->threads.parallel_for(tokens, [&](size_t t) {
+      split_gate_logits(logits + t * down->outputs, streams, rank, writes, low + t * rank, write_gates + t * writes);
+    });
+    const float* read = project_rows(*context, *up, Norm{}, low, tokens, context->qkv);
+    context->threads.parallel_for(
+        tokens, [&](size_t t) { gated_mean(normalized + t * width, read + t * width, streams, size, out + t * size); });
+  });
+}
+
+EXPORT bool gated_write(Engine* context, int streams, int size, int tokens, const float* result, const float* gates,
+                        float* x) {
+  context->threads.parallel_for(tokens, [&](size_t t) {
+    for (size_t row = t * streams; row < (t + 1) * streams; row++)
+      add_scaled(result + t * size, gates[row], size, x + row * size);
+  });
+  return true;
+}
+
+// `out` is [queries][tokens][size].
+EXPORT bool attend_over_depth(Engine* context, const float* const* states, int count, int queries, int size, int tokens,
+                              const float* query, float* out) {
+  context->threads.parallel_for(tokens, [&](size_t t) {
+    for (size_t q = 0; q < size_t(queries); q++)
+      weighted_mean(states, count, t * size, query + q * size, size, out + (q * tokens + t) * size);
+  });
+  return true;
+}
+
+EXPORT bool message_gate(Engine* context, const Linear* down, const Linear* up, float epsilon, int tokens,
+                         const float* x, const float* message, float* out) {
+  return catch_out_of_memory([&] {
+    const size_t size = down->inputs / 2;
+    float* both = context->attended.take<float>(tokens * 2 * size);
+    context->threads.parallel_for(tokens, [&](size_t t) {
+      normalize(x + t * size, size, nullptr, epsilon, both + 2 * t * size);
+      normalize(message + t * size, size, nullptr, epsilon, both + (2 * t + 1) * size);
+    });
+    const float* low = project_rows(*context, *down, Norm{}, both, tokens, context->logits);
+    const float* logits = project_rows(*context, *up, Norm{}, low, tokens, context->qkv);
+    context->threads.parallel_for(tokens, [&](size_t t) {
+      mix_message(x + t * size, message + t * size, logits + 2 * t * size, size, out + t * size);
+    });
+  });
+}
+
+// `added` is null, or has a row for each token.
+EXPORT bool convolve(Engine* context, const Convolution* convolution, int tokens, const float* inputs,
+                     const int64_t* rows, const float* added, float* out) {
+  const int added_width = convolution->heads * convolution->taps;
+  context->threads.parallel_for(tokens, [&](size_t t) {
+    convolve_token(*convolution, inputs, rows + t * convolution->taps, added ? added + t * added_width : nullptr,
+                   out + t * convolution->channels);
+  });
+  return true;
+}
+
+// `scales` is null, or has one for each token.
+EXPORT bool relative_rows(Engine* context, const RelativeHeads* heads, int tokens, const float* projected,
+                          const float* keys, const float* values, const float* scales, float* out) {
+  const size_t queries = heads->query_heads * heads->dim, kv = heads->kv_heads * heads->dim;
+  const size_t rest = heads->query_heads * (heads->bias_dim + 1);
+  context->threads.parallel_for(tokens, [&](size_t t) {
+    relative_row(*heads, projected + t * (2 * queries + rest), keys + t * kv, values + t * kv, scales ? scales[t] : 1,
+                 out + t * (queries + 2 * kv + rest));
+  });
+  return true;
+}
+
+// Multiplies `x` by the sigmoid of the last `size` values in each row of `logits`, which is `width` wide.
+EXPORT bool gate_rows(Engine* context, int size, int width, int tokens, const float* logits, float* x) {
+  context->threads.parallel_for(tokens, [&](size_t t) {
+    const float* own = logits + (t + 1) * width - size;
+    for_vectors(size, [&](int i, int left) {
+      store_tail(x + t * size + i, load_tail(x + t * size + i, left) * sigmoid(load_tail(own + i, left)), left);
+    });
+  });
   return true;
 }
