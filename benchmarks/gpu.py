@@ -43,7 +43,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", help=f"any of {', '.join(STAGES)}; all by default")
     parser.add_argument("--tiny", action="store_true", help="no GPU: only show that this runs")
-    parser.add_argument("--seconds", type=float, default=300, help="the limit on each stage")
+    parser.add_argument("--seconds", type=float, help="for each stage: 300, or 1200 if tiny")
     asked = parser.parse_args()
     if unknown := set(asked.stages) - set(STAGES):
         parser.error(f"there is no stage {unknown.pop()!r}")
@@ -63,7 +63,7 @@ def main() -> int:
             path = [packages, str(gpu_wheels.ROOT), os.environ.get("PYTHONPATH")]
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
             stages = {"build": _BUILD} | stages
-        failed = run_stages(stages, asked.seconds)
+        failed = run_stages(stages, asked.seconds or (1200 if asked.tiny else 300))
     return int(bool(failed))
 
 
