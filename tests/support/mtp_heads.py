@@ -19,6 +19,12 @@ QWEN = {"layer_types": ["linear_attention"] * 2 + ["full_attention"]}
 
 
 def write_model_with_head(folder, family, **changes):
+    """Returns the oracles of the model and of its head."""
+    model, prefix = write_with_head(folder, family, **changes)
+    return model, _load_oracle(folder, model, prefix)
+
+
+def write_with_head(folder, family, **changes):
     """The head's tensors have their published names, and its layer is shaped like the last."""
     is_qwen = family.startswith("qwen")
     model = write_tiny_model(folder, family, **(changes | QWEN if is_qwen else changes))
@@ -38,7 +44,7 @@ def write_model_with_head(folder, family, **changes):
     if not is_qwen:
         stated = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(stated | {"num_nextn_predict_layers": 1}))
-    return model, _load_oracle(folder, model, own)
+    return model, own
 
 
 def _load_oracle(folder, model, prefix):

@@ -25,7 +25,7 @@ from tests.support.conversation import (
     driver_for,
 )
 from tests.support.gpus import REAL, open_gpu, triton_backend
-from tests.support.mtp_heads import write_model_with_head
+from tests.support.mtp_heads import write_with_head
 from tests.support.networks import network_of
 from tests.support.simulated_device import install
 from tests.support.steps import Driver, admission
@@ -45,7 +45,9 @@ CPU_ONLY = {
 def family(request, tmp_path_factory):
     from transformers import CONFIG_MAPPING
 
-    if request.param not in CONFIG_MAPPING:
+    # A machine with no network may have transformers 5.17, whose `qwen4_exp` has other layer types.
+    is_outdated = request.param == "qwen4_exp" and "qwen4" not in CONFIG_MAPPING
+    if request.param not in CONFIG_MAPPING or is_outdated:
         pytest.skip("this version of transformers can't write the family's checkpoint")
     write_tiny_model(folder := tmp_path_factory.mktemp(request.param), request.param)
     return request.param, folder
@@ -81,7 +83,7 @@ def test_a_split_model_gives_a_whole_ones_logits(family):
 def test_a_worker_on_a_gpu_has_the_drafts_that_it_has_on_a_cpu(tmp_path, monkeypatch, drafter):
     write_text_side(tmp_path)
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
-    write = write_model_with_head if drafter == "MTP head" else write_tiny_model
+    write = write_with_head if drafter == "MTP head" else write_tiny_model
     write(tmp_path, "qwen3_5_text", **shape)
     if not REAL:
         install(open_gpu(), monkeypatch.setattr)
