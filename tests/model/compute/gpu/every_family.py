@@ -24,6 +24,7 @@ from tests.support.conversation import (
     converse,
     driver_for,
 )
+from tests.support.deepseek_v41 import write_deepseek_v41
 from tests.support.gpus import REAL, open_gpu, triton_backend
 from tests.support.mtp_heads import write_with_head
 from tests.support.networks import network_of
@@ -38,18 +39,22 @@ CPU_ONLY = {
     **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), "indexed attention"),
     **dict.fromkeys(("inkling2", "inkling2_loop"), "relative position bias"),
     "gemma4_text": "per-layer embeddings",
+    "deepseek_v41": "entries that layers share",
 }
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=[*FAMILIES, "deepseek_v41"])
 def family(request, tmp_path_factory):
     from transformers import CONFIG_MAPPING
 
+    folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "deepseek_v41":
+        return request.param, write_deepseek_v41(folder)
     # A machine with no network may have transformers 5.17, whose `qwen4_exp` has other layer types.
     is_outdated = request.param == "qwen4_exp" and "qwen4" not in CONFIG_MAPPING
     if request.param not in CONFIG_MAPPING or is_outdated:
         pytest.skip("this version of transformers can't write the family's checkpoint")
-    write_tiny_model(folder := tmp_path_factory.mktemp(request.param), request.param)
+    write_tiny_model(folder, request.param)
     return request.param, folder
 
 
