@@ -282,7 +282,9 @@ def _attention_struct(attention: AttentionParams) -> library.AttentionParams:
 
 
 def _check_consecutive(positions: Tensor, query_starts: Tensor) -> None:
-    check_query_starts(query_starts, len(positions))
+    check_query_starts(query_starts, tokens := positions.shape[0])
+    if tokens == 1:
+        return
     jumps = (np.flatnonzero(np.diff(positions.numpy()) != 1) + 1).tolist()
     if not set(jumps) <= set(query_starts.tolist()):
         raise ValueError("a sequence's positions must be consecutive")

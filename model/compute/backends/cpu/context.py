@@ -14,6 +14,8 @@ from torch import Tensor
 from tercet.model.compute.backends.cpu import library
 from tercet.model.compute.backends.pages import Arena, reserve
 
+_FEW_INDICES = 128
+
 
 class WeightStore(Protocol):
     """Holds packed weights, which are weights in the layout that the kernels read."""
@@ -71,6 +73,11 @@ def address_of(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) 
 
 
 def check_range(noun: str, indices: Tensor, end: int, start: int = 0) -> None:
+    # In decode there are few, which Python checks in a fraction of numpy's time.
+    if 0 < indices.numel() <= _FEW_INDICES and 0 < indices.dim() <= 2:
+        rows = indices.tolist() if indices.dim() == 2 else [indices.tolist()]
+        if start <= min(map(min, rows)) and max(map(max, rows)) < end:
+            return
     values = indices.numpy()
     if len(outside := values[(values < start) | (values >= end)]):
         raise IndexError(f"{noun} {outside[0]} is not among the {end} that there are")
