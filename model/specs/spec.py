@@ -600,8 +600,9 @@ class MessageGateSpec:
     """Mixes what the previous pass of a loop computed into one input of a layer."""
 
     query: ParameterSpec  # It attends over that pass's blocks, which gives the message.
-    down: LinearSpec  # from the input and the message, both normalized
-    up: LinearSpec  # how much of the message is added, and then how much of the input is dropped
+    down: ParameterSpec  # [rank, 2 * hidden], from the input and the message
+    gain: ParameterSpec  # [hidden, rank]: how much of the message is added
+    forget: ParameterSpec  # how much of the input is dropped
     epsilon: float
 
 

@@ -121,8 +121,8 @@ class _Layer:
 
 
 def _message_gate(spec: MessageGateSpec, load: WeightLoader) -> MessageGate:
-    hidden, down, up = spec.query.shape[0], load.linear(spec.down), load.linear(spec.up)
-    return load.rowwise.message_gate(hidden, spec.epsilon, down, up)
+    up = load.stacked([spec.gain, spec.forget])
+    return load.rowwise.message_gate(load.parameter(spec.down), up, spec.epsilon)
 
 
 def _queries(specs: Sequence[ParameterSpec], build: BuildContext) -> Tensor:

@@ -324,9 +324,13 @@ def _message_gates(config: Inkling2Config, index: int, model: Scope) -> Iterator
         queries = [tensor.select(0, row) for tensor, row in rows]
     for name, query in zip(_GATED_INPUTS, queries, strict=True):
         gate = own / "controllers" / name
-        down = gate.matrix("down_weight", rank, 2 * hidden)
-        up = tuple(gate.matrix(f"{part}_weight", hidden, rank) for part in ("gain", "forget"))
-        yield MessageGateSpec(query, LinearSpec((down,)), LinearSpec(up), config.rms_norm_eps)
+        yield MessageGateSpec(
+            query,
+            down=gate.parameter("down_weight", rank, 2 * hidden),
+            gain=gate.parameter("gain_weight", hidden, rank),
+            forget=gate.parameter("forget_weight", hidden, rank),
+            epsilon=config.rms_norm_eps,
+        )
 
 
 def gguf_layout(file: GgufMetadata) -> GgufLayout:

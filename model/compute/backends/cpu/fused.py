@@ -30,7 +30,7 @@ from tercet.model.specs.spec import Scoring
 MOST_TAPS = 16  # of a delta net's convolution, as in csrc/delta_net.h
 
 
-def _unquantized(
+def unquantized_linear(
     context: KernelContext, weight: Tensor, bias: Tensor | None = None
 ) -> NativeLinear:
     """Small weights that decide a choice. Most were trained in bfloat16, which is half to read."""
@@ -56,7 +56,7 @@ class DeltaNetBlock:
             raise ValueError(
                 f"no delta net has {spec.key_heads} and {heads} heads, and {taps} taps"
             )
-        beta_and_dt = _unquantized(context, params.beta_and_dt)
+        beta_and_dt = unquantized_linear(context, params.beta_and_dt)
         qkvz.check_shape(channels + values, hidden)
         beta_and_dt.check_shape(2 * heads, hidden)
         output.check_shape(hidden, values)
@@ -133,7 +133,7 @@ class MoeBlock:
         if router.shared_expert_gate is not None:  # The kernel takes it as one more logit.
             weight = torch.cat([weight, router.shared_expert_gate])
             bias = None if bias is None else torch.cat([bias, torch.zeros(1)])
-        logits = _unquantized(context, weight, bias)
+        logits = unquantized_linear(context, weight, bias)
         logits.check_shape(count + (router.shared_expert_gate is not None), hidden)
         if count % spec.num_groups or (
             shared and (shared.struct.count, shared.hidden) != (1, hidden)

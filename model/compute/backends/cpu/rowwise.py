@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tercet.model.compute.backends.cpu import library
 from tercet.model.compute.backends.cpu.context import KernelContext, address_of, check_range
+from tercet.model.compute.backends.cpu.fused import unquantized_linear
 from tercet.model.compute.backends.cpu.layers import NativeLinear, norm_struct
 from tercet.model.compute.backends.interface import Linear, Norm
 from tercet.model.compute.backends.reference.rowwise import (
@@ -100,16 +101,16 @@ class NativeRowwiseKernels(RowwiseKernels):
         self._context.run("attend_over_depth", array, len(states), count, size, tokens, *addresses)
         return out.unbind()
 
-    def message_gate(self, size: int, epsilon: float, down: Linear, up: Linear) -> MessageGate:
-        if not (isinstance(down, NativeLinear) and isinstance(up, NativeLinear)):
-            return super().message_gate(size, epsilon, down, up)
-        down.check_shape(up.inputs, 2 * size)
-        up.check_shape(2 * size, down.outputs)
+    def message_gate(self, down: Tensor, up: Tensor, epsilon: float) -> MessageGate:
+        first, second = (unquantized_linear(self._context, each) for each in (down, up))
+        size = second.outputs // 2
+        first.check_shape(second.inputs, 2 * size)
+        second.check_shape(2 * size, first.outputs)
 
         def mix(x: Tensor, message: Tensor) -> Tensor:
             out, tokens = torch.empty_like(x), x.shape[0]
             inputs = address_of(x, tokens, size), address_of(message, tokens, size)
-            layers = down.struct, up.struct
+            layers = first.struct, second.struct
             self._context.run("message_gate", *layers, epsilon, tokens, *inputs, out.data_ptr())
             return out
 

@@ -1,7 +1,7 @@
 """The reference kernels for the work between matmuls in Qwen4, Gemma and Inkling.
 
-Each treats a token's rows alone, and sums in a fixed order, so its bits don't vary with the batch.
-A method that takes weights gives a function of a step's tensors, which are float32.
+Each treats a token's rows alone. A method that takes weights gives a function of a step's tensors,
+which are float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -94,13 +94,13 @@ class RowwiseKernels:
             means.append(reduce(torch.add, weighted) / reduce(torch.add, weights))
         return means
 
-    def message_gate(self, size: int, epsilon: float, down: Linear, up: Linear) -> MessageGate:
+    def message_gate(self, down: Tensor, up: Tensor, epsilon: float) -> MessageGate:
         """From an input and a message to their mixture, as `MessageGateSpec` describes it."""
-        normalize = self.rms_norm(Norm(torch.ones(size), epsilon))
+        normalize = self.rms_norm(Norm(torch.ones(len(up) // 2), epsilon))
 
         def mix(x: Tensor, message: Tensor) -> Tensor:
-            low = down(torch.cat([normalize(x), normalize(message)], dim=1))
-            gain, forget = up(low).tanh_().chunk(2, dim=1)
+            low = torch.cat([normalize(x), normalize(message)], dim=1) @ down.T
+            gain, forget = (low @ up.T).tanh_().chunk(2, dim=1)
             return (x - forget * x).add_(gain * message)
 
         return mix
