@@ -81,7 +81,7 @@ AGENTS = (
             "task",
             {"description": "Read some notes", "prompt": task, "subagent_type": "general"},
         ),
-        asks_for_summary="anchored summary",
+        asks_for_summary="Do not mention the summary process",
         settings={"opencode.json": {"compaction": {"prune": True}}},
         # It clears old results once there are 60,000 tokens of them.
         files_in_long_turn=30,
