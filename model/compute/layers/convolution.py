@@ -1,4 +1,4 @@
-"""Causal convolutions over time, each channel alone, whose last inputs lie in a sequence's slot."""
+"""Inkling's causal convolution over time, whose last inputs lie in a sequence's slot."""
 
 from torch import Tensor
 
@@ -9,25 +9,8 @@ from tercet.model.compute.weights.loader import WeightLoader
 from tercet.model.specs.spec import ConvolutionSpec
 
 
-def recent_inputs(
-    x: Tensor, ring: Table, context: ForwardContext, dilation: int = 1, before_start: float = 0
-) -> Tensor:
-    """Stores `x` in the ring buffer. Returns [taps, tokens, channels], with `x` itself first."""
-    access = packed_metadata(context).ring_access(ring)
-    rows = access.rows[:, ::dilation].T
-    return access.advance(ring, x)[rows].masked_fill_(rows[:, :, None] < 0, before_start)
-
-
-def convolve(recent: Tensor, taps: Tensor) -> Tensor:
-    """Overwrites `recent`. The taps are added in order, so the bits don't vary with the batch."""
-    out = recent.mul_(taps)[0]
-    for term in recent[1:]:
-        out += term
-    return out
-
-
 class ShortConvolution:
-    """Inkling's. The layer may run several times in a step, so each call names its ring buffer."""
+    """The layer may run several times in a step, so each call names its ring buffer."""
 
     def __init__(self, spec: ConvolutionSpec, load: WeightLoader) -> None:
         weight = load.parameter(spec.weight)

@@ -5,7 +5,9 @@ Their tables are large, and stay on disk.
 
 from functools import reduce
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tercet.model.compute.backends.interface import Norm
@@ -13,7 +15,7 @@ from tercet.model.compute.backends.reference.backend import activate, sigmoid
 from tercet.model.compute.backends.reference.rowwise import RmsNorm
 from tercet.model.compute.kv_cache.allocator import Table
 from tercet.model.compute.layers.context import BuildContext, ForwardContext
-from tercet.model.compute.layers.convolution import convolve, recent_inputs
+from tercet.model.compute.layers.sparse_attention.packed import packed_metadata
 from tercet.model.compute.weights.loader import WeightLoader
 from tercet.model.errors import StartupError
 from tercet.model.specs.spec import (
@@ -25,13 +27,17 @@ from tercet.model.specs.spec import (
     PerLayerInputSpec,
 )
 
+# Ids are hashed in numpy, whose operators cost far less than torch's on so few values.
+Ids = NDArray[np.int64]
+
 
 class _NgramTable:
     def __init__(self, spec: NgramTableSpec, load: WeightLoader) -> None:
         self._table = load.disk_table(spec.table)
-        self._multipliers = load.integers(spec.multipliers)[:, None]
+        self._multipliers = load.integers(spec.multipliers).numpy()[:, None]
         self._head_rows, self._head_offsets = (
-            load.integers(each).view(-1, spec.heads) for each in (spec.head_rows, spec.head_offsets)
+            load.integers(each).view(-1, spec.heads).numpy()
+            for each in (spec.head_rows, spec.head_offsets)
         )
         rows, offsets = self._head_rows, self._head_offsets
         if ((rows < 1) | (offsets < 0) | (offsets > self._table.rows - rows)).any():
@@ -41,16 +47,14 @@ class _NgramTable:
             )
         self._key_and_value = load.linear(spec.key_and_value)
 
-    def __call__(self, recent: Tensor, hidden: int) -> list[Tensor]:
+    def __call__(self, recent: Ids, hidden: int) -> list[Tensor]:
         """`recent` is [the longest n-gram, tokens], with each token's own id first.
 
         Returns the keys, [tokens, streams, hidden], and the value, [tokens, 1, hidden].
         """
-        hashes = recent * self._multipliers
-        for size in range(1, len(hashes)):
-            hashes[size] ^= hashes[size - 1]
+        hashes = np.bitwise_xor.accumulate(recent * self._multipliers)
         rows = hashes[1:].T[:, :, None] % self._head_rows + self._head_offsets
-        projected = self._key_and_value(self._table(rows).flatten(1))
+        projected = self._key_and_value(self._table(torch.from_numpy(rows)).flatten(1))
         return list(projected.view(len(rows), -1, hidden).tensor_split([-1], dim=1))
 
 
@@ -65,7 +69,7 @@ class Engram:
 
     def __init__(self, spec: EngramSpec, layer: int, build: BuildContext) -> None:
         load, self._padding = build.load, spec.padding
-        self._table, self._token_map = _NgramTable(spec, load), torch.tensor(spec.token_map)
+        self._table, self._token_map = _NgramTable(spec, load), np.array(spec.token_map)
         weights = reduce(torch.mul, map(load.parameter, spec.gate_factors))
         self._key_norm = RmsNorm(Norm(weights.flatten(), spec.epsilon), len(weights))
         self._query_norm = RmsNorm(Norm(torch.ones(weights.shape[1]), spec.epsilon))
@@ -88,26 +92,28 @@ class NgramEmbedding:
             load.rms_norm(norm, streams)
             for norm in (spec.key_norm, spec.query_norm, spec.convolution_norm)
         )
-        self._taps = load.parameter(spec.convolution).permute(2, 1, 0).flip(0).contiguous()
+        taps = load.parameter(spec.convolution)[:, 0].T.flip(0).contiguous()
+        self._convolve, self._gate = load.rowwise.convolution(taps, 1, 1.0), load.rowwise.gate
         self._tokens, self._inputs = build.caches.tables(layer)[-2:]
 
     def __call__(self, streams: Tensor, context: ForwardContext) -> Tensor:
         separator = self._spec.separator
         recent = _recent_tokens(self._tokens, context, separator)
-        recent[1:].masked_fill_((recent[1:] == separator).cumsum(0) > 0, separator)
+        recent[1:][np.logical_or.accumulate(recent[1:] == separator)] = separator
         keys, value = self._table(recent, streams.shape[2])
         gated = _gated(value, self._key_norm(keys), self._query_norm(streams))
         inputs = self._convolution_norm(gated).flatten(1)
-        convolved = convolve(
-            recent_inputs(inputs, self._inputs, context, self._spec.size), self._taps
-        )
-        return streams.add_(gated).add_(convolved.mul_(sigmoid(convolved)).view_as(streams))
+        access = packed_metadata(context).ring_access(self._inputs)
+        rows = access.rows[:, :: self._spec.size].contiguous()
+        convolved = self._convolve(access.advance(self._inputs, inputs), rows, None)
+        return streams.add_(gated).add_(self._gate(convolved, convolved).view_as(streams))
 
 
-def _recent_tokens(ring: Table, context: ForwardContext, before_start: int) -> Tensor:
+def _recent_tokens(ring: Table, context: ForwardContext, before_start: int) -> Ids:
     """[the ring's size, tokens]. A slot holds tokens as floats, which is exact."""
-    own = context.tokens[:, None].float()
-    return recent_inputs(own, ring, context, before_start=before_start)[..., 0].long()
+    access = packed_metadata(context).ring_access(ring)
+    stored, rows = access.advance(ring, context.tokens[:, None]).numpy(), access.rows.numpy().T
+    return np.where(rows < 0, before_start, stored[rows, 0]).astype(np.int64)
 
 
 class PerLayerEmbedding:

@@ -45,7 +45,8 @@ class DiskTable:
             part.entry.check_type(first.stored_as)
         descriptors = {file: self._open(file) for file in {part.entry.file for part in parts}}
         self._places = [(descriptors[part.entry.file], part.entry.start) for part in parts]
-        self._scales = torch.tensor([part.scale for part in parts])
+        is_scaled = any(part.scale != 1 for part in parts)
+        self._scales = torch.tensor([part.scale for part in parts]) if is_scaled else None
         self._name, self._group = first.name, parts[0].group
         scales = [TablePart(part.row_scales) for part in parts if part.row_scales]
         if len(scales) not in (0, len(parts)):
@@ -54,10 +55,11 @@ class DiskTable:
 
     def __call__(self, indices: Tensor) -> Tensor:
         """From int64 of any shape to float32 [*that shape, width]."""
-        if not 0 <= int(indices.min()) <= int(indices.max()) < self.rows:
+        numbers = indices.flatten().tolist()
+        if not 0 <= min(numbers) <= max(numbers) < self.rows:
             raise IndexError(f"{self._name} has only {self.rows} rows")
         size, reads = self._row_bytes, []
-        for index in indices.flatten().tolist():
+        for index in numbers:
             descriptor, start = self._places[index // self._part_rows]
             reads.append((descriptor, start + index % self._part_rows * size))
         for descriptor, offset in reads if _CAN_ADVISE else ():  # The disk then seeks all at once.
@@ -70,7 +72,9 @@ class DiskTable:
         if self._row_scales:
             scales = self._row_scales(indices).repeat_interleave(self._group, dim=-1)
             values *= scales[..., : values.shape[-1]]
-        return values * self._scales[indices // self._part_rows, None]
+        if self._scales is not None:
+            values *= self._scales[indices // self._part_rows, None]
+        return values
 
     def _decode(self, data: Tensor) -> Tensor:
         if self._stored_as in BLOCK_TYPES:
