@@ -104,7 +104,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.model is None:
-            write_hybrid(Path(folder, "hybrid"), periods=1, **_WIDTHS)
+            write_hybrid(Path(folder, "hybrid"), periods=1, template=None, **_WIDTHS)
         model = options.model or str(Path(folder, "hybrid"))
         measure(model, Path(folder, "cache"), options.tokens, options.rounds)
 
