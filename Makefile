@@ -1,12 +1,14 @@
 # Every target sets up .venv by itself. `make serve MODEL=name ARGS="--port 9000"` passes options on.
 PYTHON ?= python3
+# With CPU_TORCH=no, pip takes torch from its own index, as it does where there is an NVIDIA GPU.
+CPU_TORCH ?= $(if $(shell command -v nvidia-smi),no,yes)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 KERNELS := setup.py $(wildcard model/compute/backends/cpu/csrc/*.cpp model/compute/backends/cpu/csrc/*.h)
 REAL_MODELS := HuggingFaceTB/SmolLM3-3B ibm-granite/granite-3.3-2b-instruct \
 	ibm-granite/granite-3.1-1b-a400m-instruct
 
-.PHONY: gpu-check gpu-wheels serve test e2e real-models lint constraints cpu-torch
+.PHONY: gpu-check gpu-wheels serve test e2e real-models lint constraints
 
 serve: .venv/.installed
 	@exec $(BIN)/tercet serve $(MODEL) $(ARGS)
@@ -45,19 +47,20 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # PyPI's torch for Linux brings gigabytes of CUDA. uv knows where PyTorch keeps its CPU build.
-cpu-torch: | $(BIN)/pip
+.venv/.torch: | $(BIN)/pip
+ifeq ($(CPU_TORCH),yes)
 	$(INSTALL) uv
 	$(BIN)/uv pip install --quiet --no-cache --python $(BIN)/python --constraint constraints.txt \
-		--torch-backend cpu --no-deps torch
+		--torch-backend cpu --no-deps torch || echo "That is out of reach, so pip chooses a torch."
+endif
+	@touch $@
 
-.venv/.installed: pyproject.toml constraints.txt $(KERNELS) | $(BIN)/pip
+.venv/.installed: pyproject.toml constraints.txt $(KERNELS) | .venv/.torch
 	@echo "Installing into .venv and compiling the kernels; the first time takes a few minutes."
-	@command -v nvidia-smi > /dev/null || $(MAKE) --no-print-directory cpu-torch || \
-		echo "PyTorch's CPU build is out of reach, so pip chooses one."
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/.installed-dev: pyproject.toml constraints.txt $(KERNELS) | $(BIN)/pip
+.venv/.installed-dev: pyproject.toml constraints.txt $(KERNELS) | .venv/.torch
 	@echo "Installing into .venv and compiling the kernels; the first time takes a few minutes."
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.installed

@@ -62,6 +62,7 @@ class Share:
     context_length: int
     on_gpu: bool
     identity: bytes  # of the weights
+    has_mtp_head: bool = False
 
 
 def plan_share(config: WorkerConfig, checkpoint: Checkpoint, budget: Hardware) -> Share:
@@ -70,7 +71,8 @@ def plan_share(config: WorkerConfig, checkpoint: Checkpoint, budget: Hardware) -
     A model that is served alone takes half of the free memory for its prefix cache. One of several
     takes no more than two full contexts, so that the others can stay loaded beside it.
     """
-    plan = plan_checkpoint(checkpoint, config, budget).memory
+    planned = plan_checkpoint(checkpoint, config, budget)
+    plan, has_mtp_head = planned.memory, planned.mtp_head is not None
     layout = kv_layout(checkpoint.spec, plan)
     pool = size_kv_pool(layout, plan.spare, config.kv_memory, config.context_length)
     kv_memory = pool.num_blocks * layout.block_bytes + pool.num_states * layout.state_bytes
@@ -80,7 +82,8 @@ def plan_share(config: WorkerConfig, checkpoint: Checkpoint, budget: Hardware) -
         kv_memory = min(kv_memory, max(wanted, _LEAST_SHARED_KV))
     pool = size_kv_pool(layout, plan.spare, kv_memory, config.context_length)
     memory = (plan.free - plan.spare + kv_memory) * (1 if plan.gpus else plan.ranks)
-    return Share(memory, kv_memory, pool.context_length, bool(plan.gpus), checkpoint.identity())
+    on_gpu, identity = bool(plan.gpus), checkpoint.identity()
+    return Share(memory, kv_memory, pool.context_length, on_gpu, identity, has_mtp_head)
 
 
 def detect_hardware(config: WorkerConfig) -> Hardware | None:

@@ -54,6 +54,7 @@ class WorkerConfig(Record, frozen=True, tag=True):
     image_size: int | None = None  # the operator's limit on an image's longer side
     mmproj: str = ""  # the path of a GGUF model's vision encoder, if there is one
     draft_model: str = ""  # the path of a smaller model that drafts tokens, if there is one
+    mtp: bool = True  # One of several models may have no room for its MTP head in their budget.
 
 
 class Note(Record, frozen=True):

@@ -85,7 +85,9 @@ class ModelPreparer:
             "%s: %s of memory while it is loaded, for a context of %d tokens.",
             *(served.name, in_units(share.memory), share.context_length),
         )
-        worker = structs.replace(worker, kv_memory=share.kv_memory, is_replacement=True)
+        worker = structs.replace(
+            worker, kv_memory=share.kv_memory, mtp=share.has_mtp_head, is_replacement=True
+        )
         numerics = (worker.quantize, worker.dtype, worker.kv_dtype, worker.device, worker.lora)
         served = replace(
             served,

@@ -68,14 +68,16 @@ def load_engine_config(settings: Settings) -> EngineConfig:
         lora=str(fetch_adapter(settings.lora)) if settings.lora else "",
         image_size=settings.image_size,
     )
+    draft = None
     if settings.draft_model:  # It comes first, so that the model's memory plan can count it.
-        draft = fetch_checkpoint(
-            settings.draft_model, partial(check_fit, worker_config), images=NO_IMAGES
-        )
+        # The adapter and the sizes of context and KV are the model's, and not the draft model's.
+        own = replace(worker_config, lora="", context_length=None, kv_memory=None, speculate=False)
+        draft = fetch_checkpoint(settings.draft_model, partial(check_fit, own), images=NO_IMAGES)
         worker_config = replace(worker_config, draft_model=str(draft.path))
 
     def load_text(checkpoint: Checkpoint) -> TextModel:
-        check_draft_model(checkpoint, worker_config)
+        if draft:
+            check_draft_model(checkpoint, draft)
         if fault := checkpoint.vision_fault:
             logger.warning("This model will read only text. Its vision encoder: %s.", fault)
         return TextModel.load(

@@ -164,7 +164,7 @@ class Settings(BaseSettings):
     """The precision of unquantized weights and of their KV, float32 or bfloat16; on a CPU, with
     --quantize none."""
     kv_dtype: KvDtype = "auto"
-    """int8 halves the KV's memory, and is a little less exact; only with the native CPU kernels."""
+    """int8 halves the KV's memory, and is a little less exact. Plain torch on a CPU lacks it."""
     device: Device = "auto"
     """Where the model runs: cpu, or cuda for an NVIDIA or AMD GPU; auto takes a GPU if it can."""
     tensor_parallel: int = Field(1, ge=1, le=64)

@@ -40,7 +40,7 @@ def plan_checkpoint(
         name += ", with its draft model,"
         companion_bytes += drafting_bytes(draft.spec, draft.tensors, config, hardware)
     plan = plan_memory(name, spec, checkpoint.tensors, config, hardware, companion_bytes)
-    if config.speculate and can_draft and spec.generates:
+    if config.speculate and config.mtp and can_draft and spec.generates:
         return _with_mtp_head(plan, checkpoint, config, hardware)
     return CheckpointPlan(plan)
 
@@ -79,13 +79,11 @@ def open_draft_model(config: WorkerConfig) -> Checkpoint | None:
     return Checkpoint(Path(config.draft_model), images=NO_IMAGES) if config.draft_model else None
 
 
-def check_draft_model(model: Checkpoint, config: WorkerConfig) -> None:
+def check_draft_model(model: Checkpoint, draft: Checkpoint) -> None:
     """Refuse a draft model whose tokens mean something else, since it would never be right.
 
     The two may pad their vocabularies differently, and each may have added tokens of its own.
     """
-    if (draft := open_draft_model(config)) is None:
-        return
     for each in (model, draft):
         if not each.spec.generates:
             raise StartupError(f"--draft-model can't be used: {each.name} doesn't generate text.")

@@ -1,7 +1,11 @@
+import json
+
 import pytest
 from huggingface_hub import constants
 
+from tercet.model import preflight
 from tercet.model.errors import StartupError
+from tercet.model.specs.memory import Hardware
 from tercet.ops.default_model import PREVIOUS_DEFAULT_MODEL, model_to_serve
 from tercet.ops.service import load_engine_config
 from tercet.ops.settings import DEFAULT_MODEL, load_settings
@@ -64,15 +68,29 @@ def test_only_the_default_models_get_our_sampling(download, name, temperature):
     assert layers[-1].temperature == temperature
 
 
-def test_a_bad_template_is_refused_before_the_weights_download(download, monkeypatch):
-    files = {path.name: path.read_bytes() for path in download("acme/source").iterdir()}
+@pytest.fixture
+def hub(monkeypatch):
     with MockHub() as hub:
-        hub.repositories["acme/tiny"] = files | {"chat_template.jinja": b"{% if %}"}
         template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        with pytest.raises(StartupError, match="template"):
-            load_engine_config(load_settings(model="acme/tiny"))
+        yield hub
+
+
+def test_a_bad_template_is_refused_before_the_weights_download(download, hub):
+    files = {path.name: path.read_bytes() for path in download("acme/source").iterdir()}
+    hub.repositories["acme/tiny"] = files | {"chat_template.jinja": b"{% if %}"}
+    with pytest.raises(StartupError, match="template"):
+        load_engine_config(load_settings(model="acme/tiny"))
     assert "model.safetensors" not in hub.downloaded()
+
+
+def test_a_draft_model_is_not_held_to_the_models_context(download, hub, monkeypatch):
+    monkeypatch.setattr(preflight, "_detect_hardware", lambda _: Hardware(2**33, True))
+    files = {path.name: path.read_bytes() for path in download("acme/large").iterdir()}
+    config = json.loads(files["config.json"]) | {"max_position_embeddings": 64}
+    hub.repositories["acme/small"] = files | {"config.json": json.dumps(config).encode()}
+    settings = load_settings(model="acme/large", draft_model="acme/small", context_length=128)
+    assert "acme--small" in load_engine_config(settings).worker_config.draft_model

@@ -247,6 +247,7 @@ class SnapshotAllocation:
             for (producer, target), key in self._cache.pending.get(self._hashes[count], {}).items():
                 is_useful = position < target < len(self._tokens) and key == self._hash(target)
                 if is_useful and producer._priority <= self._priority:
+                    # We will wait for that snapshot, so its producer may no longer skip it.
                     producer._points.certain.add(target)
                     return PrefixMatch(position, producer, wanted=target)
         return PrefixMatch(position)

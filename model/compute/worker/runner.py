@@ -138,7 +138,7 @@ class ModelRunner:
                 on_host = split_by_chunk(chunks.values(), self._executor.to_host(hidden))
                 launched.kept_hidden = {chunk: on_host[chunk] for chunk in keeping}
             if any(chunk.for_proposers or chunk.sequence.pooler for chunk in chunks.values()):
-                hidden = self._pool(chunks, split_by_chunk(chunks.values(), hidden))
+                hidden = self._rows_for_logits(chunks, split_by_chunk(chunks.values(), hidden))
             decided = ((id, chunk) for id, chunk in chunks.items() if not chunk.sequence.pooler)
             rows = [(id, at) for id, chunk in decided for at in chunk.wanted_positions()]
             wanted = [(chunks[id].sequence, at) for id, at in rows]
@@ -336,8 +336,9 @@ class ModelRunner:
             self._executor.commit(counts)
         num_kept = self._speculator.num_hidden_states
         for chunk, hidden in launched.kept_hidden.items():
-            if (count := chunk.computed - (first := chunk.for_proposers.start)) > 0:
-                chunk.sequence.drafting.hidden.append(first, hidden[:count], num_kept)
+            first, drafting = chunk.for_proposers.start, chunk.sequence.drafting
+            if chunk.computed > first:
+                drafting.hidden.append(first, hidden[: chunk.computed - first], num_kept)
 
     def _consume_pending_logits(self, launched: LaunchedStep) -> None:
         pending = {id: chunk for id, chunk in launched.chunks.items() if id not in launched.fresh}
@@ -347,8 +348,10 @@ class ModelRunner:
             timeout = 0.0 if launched.fresh else _IDLE_WAIT / len(pending)
             self._consume_logits(id, chunk, chunk.end - 1, logits, timeout)
 
-    def _pool(self, chunks: dict[int, ActiveChunk], hidden: dict[ActiveChunk, Tensor]) -> Tensor:
-        """Give the pooled sequences their rows, and return the rows whose logits are wanted."""
+    def _rows_for_logits(
+        self, chunks: dict[int, ActiveChunk], hidden: dict[ActiveChunk, Tensor]
+    ) -> Tensor:
+        """Leave out the rows that only proposers want, and give pooled sequences their own."""
         others = []
         for id, chunk in chunks.items():
             rows = hidden[chunk]

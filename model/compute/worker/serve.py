@@ -108,6 +108,9 @@ def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
         pooler=spec.pooler,
     )
     if executor.most_draft_tokens(1, 1) == 0:  # The executor's notes say why.
+        if config.draft_model:
+            reasons = " ".join(note.text for note in executor.notes)
+            raise StartupError(f"--draft-model can't be used with this model on a GPU. {reasons}")
         speculates, speculation_notes = False, []
     pool_notes = () if spec.text_encoder else pool.notes
     info = WorkerInfo(

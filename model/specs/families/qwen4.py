@@ -49,6 +49,7 @@ class _StatedHashing(msgspec.Struct, frozen=True):
 class Qwen4MoeConfig(qwen3_next.Qwen35MoeConfig, frozen=True, kw_only=True):
     known_layer_types: ClassVar[tuple[str, ...]] = (
         "indexed_attention",
+        "qwen_sparse_attention",  # its name in earlier versions of transformers
         "full_attention",
         "linear_attention",
     )

@@ -100,7 +100,7 @@ class GpuExecutor:
             tokens //= 2
         # Where the operator has asked for a size, every byte of it counts.
         is_asked = asked or self._context_length < network.context_length
-        enough = room if is_asked else min(room, _NEARLY * room)
+        enough = room if is_asked else min(room, _NEARLY * room)  # `room` may be negative.
         return next((tokens, room) for tokens, room in rooms.items() if room >= enough)
 
     def _graph_sizes_for(self, step_tokens: int) -> tuple[int, ...]:

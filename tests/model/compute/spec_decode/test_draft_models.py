@@ -165,9 +165,12 @@ def test_another_vocabulary_is_refused_and_other_added_tokens_are_not(dense, tmp
     write(tmp_path)
     with_more = write_text_side(tmp_path / "more", special=("<a>", "<b>"))
     with_more.save(str(tmp_path / "tokenizer.json"))
-    check_draft_model(Checkpoint(dense[0]), WorkerConfig("", (), draft_model=str(tmp_path)))
+    check_draft_model(Checkpoint(dense[0]), Checkpoint(tmp_path))
     Tokenizer(models.BPE({"!": 0, "x": 1}, [])).save(str(tmp_path / "tokenizer.json"))
-    with pytest.raises(StartupError, match=r"another vocabulary.*token 1 is 'x' in place"):
+    with pytest.raises(
+        StartupError,
+        match=rf"model \S*{tmp_path.name} has another vocabulary.*token 1 is 'x' in place",
+    ):
         load_engine_config(Settings(model=str(dense[0]), draft_model=str(tmp_path)))
 
 

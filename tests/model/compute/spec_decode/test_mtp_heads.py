@@ -14,6 +14,7 @@ from tercet.model.compute.models.mtp_head import MtpHead
 from tercet.model.compute.spec_decode.network_proposer import NetworkProposer
 from tercet.model.compute.spec_decode.speculator import Speculator
 from tercet.model.compute.worker import serve as worker
+from tercet.model.preflight import plan_share
 from tercet.model.protocol import WorkerConfig
 from tercet.model.specs.memory import Hardware
 from tests.support.exactness import assert_close, random_tokens
@@ -95,6 +96,10 @@ def test_the_head_is_in_the_memory_plan_but_never_makes_a_model_too_large(qwen):
 
     without, roomy = plan(2**33, speculate=False).memory, plan(2**33)
     assert roomy.mtp_head and roomy.memory.spare < without.spare
+    assert plan(2**33, mtp=False).mtp_head is None
+    for budget in (without.needed, 2**33):
+        share = plan_share(configure(qwen[0]), Checkpoint(qwen[0]), Hardware(budget, True))
+        assert share.has_mtp_head == (budget > without.needed)
     for tight in (plan(without.needed), plan(2**33, kv_memory=without.spare)):
         assert tight.mtp_head is None and tight.memory.weights == without.weights
         assert "too much of the memory" in tight.notes[0].text
