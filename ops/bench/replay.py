@@ -74,6 +74,8 @@ async def replay(server: BenchServer, requests: Sequence[RecordedRequest]) -> Re
         # Messages refuses a thinking budget that is not less than `max_tokens`.
         if request.route == "messages" and (body.get("thinking") or {}).get("budget_tokens"):
             body["thinking"] = {"type": "adaptive"}
+        if request.route == "responses" and isinstance(body.get("input"), list):
+            body["input"] = list(map(_with_reasoning_text, body["input"]))
         prompt_tokens, cached_tokens = await server.prompt_usage(request.route, body)
         lengths.append(prompt_tokens)
         cached += cached_tokens
@@ -94,6 +96,14 @@ def least_possible(prompts: Sequence[str], lengths: Sequence[int]) -> int:
         total += max(1, length - max(shared, default=0))
         insort(earlier, (prompt, length))
     return total
+
+
+def _with_reasoning_text(item: Json) -> Json:
+    """Codex sends reasoning back as a summary, and llama-server refuses it without `content`."""
+    if item.get("type") != "reasoning" or item.get("content"):
+        return item
+    text = "\n\n".join(part["text"] for part in item.get("summary") or ())
+    return {**item, "content": [{"type": "reasoning_text", "text": text}]}
 
 
 def _replayable(record: Record) -> RecordedRequest | None:

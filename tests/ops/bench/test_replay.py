@@ -1,13 +1,14 @@
 """`tercet bench --replay`, from a real server's capture to real servers on loopback."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import trio
 
 from tercet.model.errors import StartupError
 from tercet.ops.bench.command import bench
-from tercet.ops.bench.replay import least_possible
+from tercet.ops.bench.replay import RecordedRequest, least_possible, replay
 from tests.support.harness import scripted_server, scripted_server_thread, tiny_text_model
 from tests.support.scripted import ScriptedWorker
 
@@ -49,6 +50,21 @@ def test_a_roomy_cache_computes_the_least_possible_and_a_small_one_more(text, tm
     assert peers["least_tokens"] == ours["least_tokens"]
     assert peers["computed_tokens"] == small.computed_tokens > 1.4 * ours["computed_tokens"]
     assert "2 recorded requests" in shown.err
+
+
+async def test_reasoning_that_has_only_a_summary_is_sent_with_content_too():
+    sent = []
+
+    async def prompt_usage(route, body):
+        sent.extend(body["input"])
+        return 10, 0
+
+    summary = [{"type": "summary_text", "text": text} for text in ("First.", "Second.")]
+    thought, question = {"type": "reasoning", "summary": summary}, {"role": "user", "content": "?"}
+    server = SimpleNamespace(url="url", model="any", prompt_usage=prompt_usage)
+    await replay(server, [RecordedRequest("responses", {"input": [thought, question]}, "prompt")])
+    content = [{"type": "reasoning_text", "text": "First.\n\nSecond."}]
+    assert sent == [{**thought, "content": content}, question]
 
 
 def test_the_least_possible_counts_each_prefix_once():
