@@ -1,1 +1,1 @@
-"""Measurements that docs/performance.md reports. Each runs as `python -m benchmarks.NAME`."""
+"""Measurements for docs/reference/performance.md. Each runs as `python -m benchmarks.NAME`."""

@@ -1,6 +1,6 @@
 """The model that is served when the operator names none, and the settings that it is given.
 
-docs/performance.md has the comparison that chose it.
+docs/reference/performance.md has the comparison that chose it.
 """
 
 import logging

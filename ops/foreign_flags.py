@@ -35,11 +35,16 @@ POINTERS = (
     Pointer(
         "-ngl --gpu-layers --n-gpu-layers -ncmoe --n-cpu-moe",
         "--cpu-offload-gb",
-        "A model is all on the CPU or all on GPUs, as `--device` chooses. To divide it between "
-        "them, run llama-server with `--command`.",
+        "Leave it out: `--device` chooses the CPU or a GPU, and experts that don't fit the GPU "
+        "stay in RAM. To divide a dense model, run llama-server with `--command`.",
     ),
     Pointer("-sm --split-mode", "-tp --tensor-parallel-size", "Use `--tensor-parallel`."),
     Pointer("-t", "", "Use `--threads`."),
+    Pointer(
+        "-md --model-draft --spec-type",
+        "--speculative-config",
+        "Speculation is on by default, with any MTP head. `--draft-model` adds a draft model.",
+    ),
     Pointer(
         "",
         "-q --quantization",

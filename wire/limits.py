@@ -1,7 +1,7 @@
 """The limits on one request, whether it comes by HTTP, over a WebSocket or in a batch.
 
 Each is far above what agents send, since an agent can't repair a history that is refused.
-docs/reliability.md states the same figures.
+docs/reference/limits.md states the same figures.
 """
 
 from collections.abc import Sized

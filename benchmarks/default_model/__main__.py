@@ -3,7 +3,7 @@
     python -m benchmarks.default_model tuning|held-out [MODEL ...] [--reasoning] [--threads N]
     python -m benchmarks.default_model first-answer [MODEL ...] [--reasoning] [--threads N]
 
-The first two run one half of the tasks, and need bubblewrap and the agents (docs/agents.md). The
+The first two run one half of the tasks, and need bubblewrap and the agents (`tests/agents`). The
 third times start-up and the README's question, so it needs a quiet machine. Models must have been
 downloaded already, or the download is timed too.
 """

@@ -1,4 +1,4 @@
-"""A run as `--json` prints it and `--record` stores it, in the form that docs/bench.md states.
+"""A run as `--json` prints it and `--record` stores it, as docs/reference/bench.md states.
 
 Every later release must read these files. So a field may be added, with a default, and none may be
 renamed, removed or given another meaning without a new `VERSION` and a reader for the old one.

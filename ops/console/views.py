@@ -1,6 +1,7 @@
 """What the server tells a console.
 
-These are also what `--json` prints and what a capture's files hold, as docs/console.md states them.
+These are also what `--json` prints and what a capture's files hold. docs/reference/console.md
+states them.
 Every later release must read those files, so a field may be added, with a default, and none may be
 renamed, removed or given another meaning.
 """

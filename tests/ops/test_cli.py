@@ -20,7 +20,7 @@ from tercet.ops.settings import Settings
 from tests.support import generated_docs
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = {"launch": "agents", "batch": "batches", "bench": "bench", "chat": "websocket"}
+PAGES = {"launch": "launch", "batch": "batches", "bench": "bench", "chat": "websocket"}
 
 
 def help_of(*command):
@@ -33,11 +33,14 @@ def help_of(*command):
 def test_each_flag_is_in_its_page(name):
     flags = set(re.findall(r"--[a-z][\w-]*", help_of(name)))
     assert "--url" in flags
-    assert flags - set(re.findall(r"--[\w-]+", (DOCS / f"{PAGES[name]}.md").read_text())) == set()
+    assert (
+        flags - set(re.findall(r"--[\w-]+", (DOCS / f"reference/{PAGES[name]}.md").read_text()))
+        == set()
+    )
 
 
 def test_each_command_and_flag_of_the_console_is_in_its_page():
-    page = (DOCS / "console.md").read_text()
+    page = (DOCS / "reference/console.md").read_text()
     for name in (name for name in console if not name.startswith("-")):
         assert re.search(f"`{name}[ `]", page), name
         flags = set(re.findall(r"--[a-z][\w-]*", help_of("console", name)))

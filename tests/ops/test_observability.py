@@ -82,8 +82,8 @@ async def test_a_narrower_kind_of_error_has_the_cause_of_its_kind(worker):
 async def test_the_manual_lists_every_metric(worker):
     async with scripted_server(worker) as server:
         served = set(re.findall(r"# TYPE (\S+)", (await server.client.get("/metrics")).text))
-    docs = Path(__file__).parents[2] / "docs"
-    manual = (docs / "deployment.md").read_text() + (docs / "fleet.md").read_text()
+    docs = Path(__file__).parents[2] / "docs/reference"
+    manual = (docs / "monitoring.md").read_text() + (docs / "fleet.md").read_text()
     assert set(re.findall(r"`((?:tercet_|vllm:)\w+)", manual)) == served
 
 

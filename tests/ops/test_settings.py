@@ -96,7 +96,7 @@ def test_a_tilde_is_the_home_folder_in_every_path():
 
 
 def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/settings.md").read_text()
     assert [name for name in Settings.model_fields if f"| `{name}` |" not in manual] == []
 
 

@@ -14,17 +14,17 @@ _END = "<!-- The generated part ends. -->"
 # Where the manual says more about a setting.
 _PAGES = {
     "models.md": "model",
-    "deployment.md#who-may-call": "host api_key allow_keyless allowed_origins",
+    "../guides/deployment.md#who-may-call": "host api_key allow_keyless allowed_origins",
     "prefix-cache.md#the-disk": "kv_disk",
     "prefix-cache.md#the-models-own-reply": "idle_prefill",
-    "kernels.md": "quantize",
+    "precision.md": "quantize",
     "performance.md#accuracy": "kv_dtype",
     "gpu.md": "device",
     "parallel.md": "tensor_parallel",
     "lora.md": "lora",
-    "several-models.md": "models",
-    "several-models.md#managed-engines": "engine command",
-    "settings.md#speculation": "speculate",
+    "../guides/several-models.md": "models",
+    "../guides/gateway.md#managed-engines": "engine command",
+    "speculative-decoding.md": "speculate draft_model",
     "settings.md#sampling-defaults": "defaults",
     "tool-calls.md": "format",
     "prompts.md": "chat_template",
@@ -32,7 +32,7 @@ _PAGES = {
     "images.md#memory": "images",
     "images.md#mmproj-files": "mmproj",
     "images.md#remote-images": "image_hosts",
-    "gateway.md": "upstream upstream_model",
+    "../guides/gateway.md": "upstream upstream_model",
     "fleet.md": "role",
     "websocket.md": "max_sockets",
     "storage.md": "data_dir",
@@ -54,7 +54,7 @@ def _settings():
             meaning = " ".join(field.description.replace("*", r"\*").split())
             meaning = re.sub(r"--[a-z-]+", r"`\g<0>`", meaning) if name != "command" else meaning
             if page := pages.get(name):
-                meaning += f" See [{page.partition('.md')[0]}]({page})."
+                meaning += f" See [{Path(page.partition('#')[0]).stem.replace('-', ' ')}]({page})."
             yield f"| `{name}` | {default}| {meaning} |"
         yield ""
 
@@ -67,7 +67,7 @@ def _foreign_flags():
     yield ""
 
 
-PARTS = {"settings.md": _settings, "switching.md": _foreign_flags}
+PARTS = {"reference/settings.md": _settings, "guides/switching.md": _foreign_flags}
 
 
 def regenerated(name):

@@ -1,4 +1,4 @@
-"""The limits of a WebSocket, which docs/websocket.md lists, and the count of its open requests."""
+"""A WebSocket's limits, as docs/reference/websocket.md has them, and its open requests' count."""
 
 from tercet.actors.ingress.capacity import Quota
 from tercet.wire.errors import Overloaded

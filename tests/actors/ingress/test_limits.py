@@ -305,12 +305,12 @@ def test_the_manual_states_the_limits_as_they_are():
         "Bodies of a key's open requests, sockets' included": mebibytes(capacity.MAX_HELD_BYTES),
         "Idle connections": f"{capacity.MAX_IDLE:,}, for {config.keep_alive_timeout} s each",
         "Busy connections": f"{capacity.max_busy_connections(2**16):,}, given 65,536 "
-        "[open files](deployment.md#connections)",
+        "[open files](#connections)",
         "A key's sockets": f"{settings.max_sockets:,} (`--max-sockets`)",
         "Open requests on a socket": f"{socket_limits.MAX_REQUESTS}, of "
         f"{mebibytes(socket_limits.MAX_REQUEST_BYTES)} together",
     }
-    manual = (Path(__file__).parents[3] / "docs" / "reliability.md").read_text("utf-8")
+    manual = (Path(__file__).parents[3] / "docs/reference/limits.md").read_text("utf-8")
     tables = manual.split("| Limit | Value | Past it |\n|---|---|---|\n")[1:]
     rows = [row for table in tables for row in table.partition("\n\n")[0].splitlines()]
     assert dict(row[2:].split(" | ")[:2] for row in rows) == actual

@@ -204,7 +204,7 @@ def test_a_record_of_the_first_release_is_added_to(mocks, tmp_path, encoding):
     kept = [row for row in now["workloads"] if row["workload"] != "prefill"]
     assert (now["version"], len(now["workloads"])) == (1, len(kept) + 1)
     assert all(a.items() <= b.items() for a, b in zip(first["workloads"], kept, strict=True))
-    page = (ROOT / "docs/bench.md").read_text()
+    page = (ROOT / "docs/reference/bench.md").read_text()
     assert all(f"`{field}`" in page for field in [*now, *now["servers"][0], *kept[0]])
 
 

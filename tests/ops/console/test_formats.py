@@ -81,6 +81,11 @@ def test_a_timeline_keeps_its_marks():
 
 
 def test_the_manual_names_every_field_and_mark():
-    section = (ROOT / "docs/console.md").read_text().partition("\n## JSON")[2].partition("\n## ")[0]
+    section = (
+        (ROOT / "docs/reference/console.md")
+        .read_text()
+        .partition("\n## JSON")[2]
+        .partition("\n## ")[0]
+    )
     fields = {f for kind in vars(views).values() for f in getattr(kind, "__struct_fields__", ())}
     assert (fields | {mark.value for mark in Mark}) - set(re.findall("`(.*?)`", section)) == set()

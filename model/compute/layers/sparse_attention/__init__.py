@@ -1,1 +1,1 @@
-"""DeepSeek-V4's compressed sparse attention. docs/deepseek-v4.md has the design."""
+"""DeepSeek-V4's compressed sparse attention. docs/internals/deepseek-v4.md has the design."""
