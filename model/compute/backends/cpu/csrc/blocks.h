@@ -21,7 +21,7 @@ constexpr int CHUNK = 256;  // inputs that are decoded at a time
 constexpr int SPAN_WORDS = SPAN / 4;
 constexpr int INTO_L1 = 3, INTO_L2 = 2;  // as `__builtin_prefetch` has them
 // With more tokens than this, it pays that a tile loads each input once for two vectors of rows.
-constexpr int FUSED_TOKENS = LANES == 16 ? 32 : 8;
+constexpr int FUSED_TOKENS = 8;
 
 // Up to CHUNK inputs of one vector of rows.
 struct DecodedChunk {
@@ -224,13 +224,16 @@ struct SpanMatmul {
 
 // One vector of a matrix's rows, and the rows to prefetch while it is decoded.
 //
-// The next rows are prefetched one after another, as they are stored. Memory delivers that faster than
-// a little of every row at a time, which is how they are decoded.
+// The next rows are prefetched as they are stored, in a few long streams (prefetch.h). Memory delivers that
+// faster than a little of every row at a time, which is how they are decoded.
 struct VectorRows {
+  // With AVX2, decoding is the limit, and one stream takes the fewest instructions.
+  static constexpr int STREAMS = LANES == 16 ? 4 : 1, STREAM_ROWS = LANES / STREAMS;
+
   const BlockMatrix& matrix;
   const uint8_t *const *own, *const *next;
   int row_bytes;
-  int prefetched_bytes = 0;  // of the row at `next`, which moves on with them
+  int prefetched_bytes = 0;  // of the row that each stream has reached. The first stream's is at `next`.
 
   // For rows that no earlier vector has prefetched.
   void prefetch_own() const {
@@ -242,18 +245,21 @@ struct VectorRows {
   // share, because AMD's Zen 5 drops the prefetches of a burst.
   template <class Type, int Locality, class Emit>
   INLINE void decode(int first_input, int count, Emit emit) {
-    constexpr int BLOCK_SHARE = LANES * Type::BYTES, SPAN_SHARE = BLOCK_SHARE / (Type::INPUTS / SPAN);
+    constexpr int BLOCK_SHARE = STREAM_ROWS * Type::BYTES, SPANS = Type::INPUTS / SPAN;
+    constexpr int BLOCK_LINES = STREAMS * ceil_div(BLOCK_SHARE, CACHE_LINE);
     const int block_count = Type::INPUTS == CHUNK ? 1 : count / Type::INPUTS;
     // A chunk's share may run past its row's end. That reaches the next row, unless the rows are reordered.
-    const uint8_t* stream = *next + prefetched_bytes;
+    const uint8_t* streams[STREAMS];
+    UNROLL for (int s = 0; s < STREAMS; s++) streams[s] = next[s * STREAM_ROWS] + prefetched_bytes;
     for (prefetched_bytes += block_count * BLOCK_SHARE; prefetched_bytes >= row_bytes; next++)
       prefetched_bytes -= row_bytes;
     Blocks blocks{own, first_input / Type::INPUTS * Type::BYTES, matrix};
-    for (int i = 0; i < block_count; i++, blocks.start += Type::BYTES, stream += BLOCK_SHARE) {
-      int due = 0, fetched = 0;
+    for (int i = 0; i < block_count; i++, blocks.start += Type::BYTES) {
+      int spans = 0, line = 0;
       auto prefetch_and_emit = [&](const auto&... span) INLINED {
-        due += SPAN_SHARE;
-        UNROLL for (; fetched < due; fetched += CACHE_LINE) __builtin_prefetch(stream + fetched, 0, Locality);
+        const int due = ++spans * BLOCK_LINES / SPANS;
+        UNROLL for (; line < due; line++)
+          __builtin_prefetch(streams[line % STREAMS] + i * BLOCK_SHARE + line / STREAMS * CACHE_LINE, 0, Locality);
         emit(span...);
       };
       Type::decode(blocks, prefetch_and_emit);

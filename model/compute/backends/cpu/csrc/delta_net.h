@@ -14,6 +14,7 @@
 #include <cmath>
 
 #include "abi.h"
+#include "prefetch.h"
 #include "scratch.h"
 #include "threads.h"
 
@@ -65,13 +66,13 @@ class GatedDeltaNet {
       if (sequence.is_new) std::fill_n(state, head_size_, 0.f);
       else if (sequence.is_deferred) std::copy_n(stored, head_size_, state);
       for (int first = sequence.first; first < sequence.end; first += RUN_TOKENS)
-        recur(state, head, first, std::min(RUN_TOKENS, sequence.end - first), out);
-      for (int t = sequence.first; t < sequence.end; t++) norm_and_gate(head, t, out);
+        run_head(state, head, first, std::min(RUN_TOKENS, sequence.end - first), out);
     });
   }
 
  private:
   static constexpr int RUN_TOKENS = 64;  // tokens whose decays and write strengths are computed together
+  static constexpr int PREFETCH_TOKENS = 4;
 
   struct Sequence {
     int first, end;  // its tokens
@@ -85,6 +86,7 @@ class GatedDeltaNet {
     const float *query, *key, *value;
     float decay, beta;
     float* out;
+    const float* gate;
   };
 
   Sequence sequence_at(int index) const {
@@ -126,6 +128,7 @@ class GatedDeltaNet {
       return state + (token - sequence.first + kept) * channels_;
     };
     for (int t = sequence.first; t < sequence.end; t++) {
+      if (t + PREFETCH_TOKENS < sequence.end) prefetch_floats(input(t + PREFETCH_TOKENS), dim);
       const float* window[MOST_TAPS];
       for (int tap = 0; tap <= kept; tap++) window[tap] = input(t - kept + tap);
       for (int d = 0; d < dim; d += LANES) {
@@ -158,10 +161,11 @@ class GatedDeltaNet {
             convolved(first_value_ + head * net_.value_dim, net_.value_dim, token),
             std::exp(net_.decay_rates[head] * softplus),
             1 / (1 + std::exp(-row[column])),
-            out + (size_t(token) * net_.value_heads + head) * net_.value_dim};
+            out + (size_t(token) * net_.value_heads + head) * net_.value_dim,
+            projected_ + size_t(token) * width_ + value_column(head) + together * net_.value_dim};
   }
 
-  void recur(float* state, int head, int first, int count, float* out) const {
+  void run_head(float* state, int head, int first, int count, float* out) const {
     const int keys = net_.key_dim, values = net_.value_dim;
     Update updates[RUN_TOKENS];
     for (int t = 0; t < count; t++) updates[t] = update_of(head, first + t, out);
@@ -169,6 +173,7 @@ class GatedDeltaNet {
       if (values - column >= PANEL) recur_strip<true>(state + column * keys, column, PANEL, updates, count);
       else recur_strip<false>(state + column * keys, column, values - column, updates, count);
     }
+    for (int t = 0; t < count; t++) norm_and_gate(updates[t].out, updates[t].gate);
   }
 
   // Each token is one pass over the strip, which also works out what the next token's key recalls.
@@ -183,29 +188,31 @@ class GatedDeltaNet {
     for (int t = 0; t < count; t++) {
       const Update update = updates[t];
       const float* next_key = updates[std::min(t + 1, count - 1)].key;
+      prefetch_floats(update.out + column, width), prefetch_floats(update.gate + column, width);
       Floats correction[2], read[2] = {};
       UNROLL for (int v = 0; v < 2; v++) {
         const Floats value = load_tail(update.value + column + v * LANES, left(v));
         correction[v] = (value - std::exchange(recalled[v], Floats{}) * update.decay) * update.beta;
       }
-      for (int k = 0; k < keys; k++)
+      for (int k = 0; k < keys; k++) {
+        float* row = strip + k * width;
+        if (t == 0) prefetch_floats(row + keys * PANEL, PANEL);  // The next strip, or the next head's first.
+        const Floats key = in_register(splat(update.key[k])), query = in_register(splat(update.query[k]));
+        const Floats next = in_register(splat(next_key[k]));
         UNROLL for (int v = 0; v < 2; v++) {
-          float* at = strip + k * width + v * LANES;
-          __builtin_prefetch(at + keys * PANEL, 1, 2);  // The next strip, or the next head's first.
-          const Floats state = fma(splat(update.key[k]), correction[v], load_tail(at, left(v)) * update.decay);
-          store_tail(at, state, left(v));
-          read[v] = fma(splat(update.query[k]), state, read[v]);
-          recalled[v] = fma(splat(next_key[k]), state, recalled[v]);
+          const Floats state = fma(key, correction[v], load_tail(row + v * LANES, left(v)) * update.decay);
+          store_tail(row + v * LANES, state, left(v));
+          read[v] = fma(query, state, read[v]);
+          recalled[v] = fma(next, state, recalled[v]);
         }
+      }
       UNROLL for (int v = 0; v < 2; v++)
         store_tail(update.out + column + v * LANES, read[v] / std::sqrt(float(keys)), left(v));
     }
   }
 
-  void norm_and_gate(int head, int token, float* out) const {
+  void norm_and_gate(float* x, const float* gate) const {
     const int dim = net_.value_dim;
-    float* x = out + (size_t(token) * net_.value_heads + head) * dim;
-    const float* gate = projected_ + size_t(token) * width_ + value_column(head) + heads_together() * dim;
     const float scale = 1 / std::sqrt(sum_of_squares(x, dim) / dim + net_.norm.epsilon);
     for (int d = 0, left = dim; left > 0; d += LANES, left -= LANES) {
       const Floats normalized = load_tail(x + d, left) * scale * load_tail(net_.norm.weight + d, left);

@@ -101,6 +101,10 @@ class GroupedExperts {
       for (int r = 0; r < part.rows; r++) {
         const float* result = results + size_t(part.first_row + r) * hidden;
         float* sum = out + size_t(part.routed[r].token) * hidden;
+        if (r + 1 < part.rows) {
+          prefetch_floats(result + hidden + first, SUM_COLUMNS);
+          prefetch_floats(out + size_t(part.routed[r + 1].token) * hidden + first, SUM_COLUMNS);
+        }
         const Floats weight = splat(part.routed[r].weight);
         for (int i = first, left = hidden - i; i < first + SUM_COLUMNS && left > 0; i += LANES, left -= LANES)
           store_tail(sum + i, fma(load_tail(result + i, left), weight, load_tail(sum + i, left)), left);

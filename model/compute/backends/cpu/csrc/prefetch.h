@@ -8,6 +8,11 @@
 
 constexpr int CACHE_LINE = 64;
 
+// For a piece of a long row. The CPU doesn't prefetch such pieces by itself, because each is on another page.
+INLINE void prefetch_floats(const float* first, int count) {
+  for (int i = 0; i < count; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(first + i, 0, 2);
+}
+
 template <int Streams>
 struct Prefetcher {
   const char* streams[Streams];

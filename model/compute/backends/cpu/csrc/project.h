@@ -25,6 +25,7 @@ enum class Write { REPLACE, ADD };
 inline void project_task(const Linear& linear, const PackedInputs& inputs, Task task, Write write, float* out,
                          size_t stride) {
   Group results[TASK_TOKENS];
+  for (int t = 0; t < task.tokens; t++) prefetch_floats(out + t * stride + task.first_output, task.outputs);
   inputs.matmul(linear, task, results);
   for (int t = 0; t < task.tokens; t++) {
     float* row = out + t * stride;

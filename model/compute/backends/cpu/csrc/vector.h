@@ -110,7 +110,10 @@ constexpr float ROUNDER = 3 << 22;
 
 template <class Integer>
 INLINE void store_rounded(Integer* target, Floats v) {
-  store(target, __builtin_convertvector(Ints(v + ROUNDER), typename VectorOf<Integer, LANES>::Type));
+  static_assert(sizeof(Integer) <= sizeof(int16_t));
+  // GCC halves the width of lanes with vector instructions, but narrows them further one lane at a time.
+  const auto shorts = __builtin_convertvector(Ints(v + ROUNDER), VectorOf<int16_t, LANES>::Type);
+  store(target, __builtin_convertvector(shorts, typename VectorOf<Integer, LANES>::Type));
 }
 
 template <int Distance, int... Lane>
