@@ -40,7 +40,7 @@ class SavedSnapshots:
             )
         return found
 
-    def num_known_tokens(self, start: int, before: int) -> int:
+    def length_on_disk(self, start: int, before: int) -> int:
         """How far the disk has our full blocks, from the one at `start`, with or without states."""
         count, size = start // self._block_size, self._block_size
         while count < (before - 1) // size and self._hashes[count + 1] in self._disk.blocks:

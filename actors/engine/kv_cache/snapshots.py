@@ -398,7 +398,7 @@ class SnapshotAllocation:
         loss = cache.losses.longest(self._hashes, start, length)
         if hit.too_slow_to_read:
             loss = Loss(hit.too_slow_to_read.position, "slow_disk")
-        saved = self._saved.num_known_tokens(start, length)
+        saved = self._saved.length_on_disk(start, length)
         if on_disk := saved > shared or (hit.on_disk is not None and not theirs):
             shared, theirs = max(saved, shared), []
         self._divergence = Divergence(start, shared, theirs, loss, on_disk)

@@ -94,6 +94,8 @@ class Scheduler:
         if not self._reserve_for_running(now):
             return None
         self._admit_waiting(now)
+        if self._in_flight and any(map(_is_suspect, self.running)):
+            return None  # With two steps in flight, a crash could be the fault of either.
         scheduled = self.budget.divide(self._eligible(), now)
         operations = [*self._cache.take_operations(), *self._transfers.take(self.steps)]
         if not (scheduled or self._released or self._released_groups or operations):
@@ -178,11 +180,15 @@ class Scheduler:
         self._released, self._released_groups = [], []
         return suspects
 
+    @property
+    def _is_full(self) -> bool:
+        return len(self.running) + len(self._imports) >= self._max_running
+
     def _lookahead(self, chunk_sizes: list[int]) -> int:
         """How many draft tokens each decode of the next step may have."""
         worker = self._worker
         # Draft tokens may use free blocks, but not those that a waiting sequence needs.
-        if not worker.lookahead or not all(s.job.paused for s in self.waiting):
+        if not worker.lookahead or not (self._is_full or all(s.job.paused for s in self.waiting)):
             return 0
         if worker.max_steps_in_flight > 1 and not self._draft_pacing.allows_drafts(chunk_sizes):
             return 0
@@ -194,12 +200,10 @@ class Scheduler:
         One that is suspected of crashing the worker has every other step to itself, so that the
         next crash is blamed on no other.
         """
-        suspects = [s for s in self.running if s.num_crashes >= CRASHES_BEFORE_ISOLATION]
+        suspects = [s for s in self.running if _is_suspect(s)]
         if not suspects:
             return list(self.running)
-        others = [
-            s for s in self.running if s.num_crashes < CRASHES_BEFORE_ISOLATION and s.num_new_tokens
-        ]
+        others = [s for s in self.running if not _is_suspect(s) and s.num_new_tokens]
         alone = [s for s in suspects if s.num_new_tokens][:1]
         return (others or alone) if self.steps % 2 else (alone or others)
 
@@ -272,9 +276,7 @@ class Scheduler:
         return True
 
     def _try_admit(self, sequence: Sequence, reuse: bool) -> bool:
-        if len(self.running) + len(self._imports) >= self._max_running:
-            return False
-        if not self._imports.begin(sequence):
+        if self._is_full or not self._imports.begin(sequence):
             return False
         if self._imports.is_receiving(sequence):
             # Its blocks are reserved, and it is admitted once a peer's KV has filled them.
@@ -311,3 +313,7 @@ class Scheduler:
         if sequence.known_to_worker:
             sequence.known_to_worker = False
             self._released.append(sequence.id)
+
+
+def _is_suspect(sequence: Sequence) -> bool:
+    return sequence.num_crashes >= CRASHES_BEFORE_ISOLATION

@@ -74,7 +74,7 @@ class Sequence:
     last_served: float = field(init=False)
     started: float | None = None
     cached_tokens: int = 0  # of the prompt, when it started
-    num_known_tokens: int = 0  # that it, or an earlier request, has computed at some time
+    num_once_computed_tokens: int = 0  # by it or by an earlier request, at some time
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
     # Workers that crashed while computing it. The count is cleared when it gets past the furthest
@@ -157,11 +157,13 @@ class Sequence:
         if self.choice == 0:
             divergence = self.allocation.divergence(self.num_scheduled_tokens)
             self.job.trace.divergence = divergence
-            self.num_known_tokens = max(self.num_known_tokens, divergence.computed_before)
+            self.num_once_computed_tokens = max(
+                self.num_once_computed_tokens, divergence.computed_before
+            )
 
     def count_recomputed(self, chunk: ScheduledChunk, output: ChunkOutput) -> int:
         """How many of the positions that a chunk computed had been computed before."""
-        return max(0, min(output.computed, self.num_known_tokens) - chunk.start)
+        return max(0, min(output.computed, self.num_once_computed_tokens) - chunk.start)
 
     def introduce(self, num_flushes: int) -> NewSequence | ForkedSequence:
         """What the worker needs to build this sequence, which it is then taken to have."""
@@ -248,7 +250,9 @@ class Sequence:
             new_tokens = self._append_tokens(chunk, output, stop_tokens)
             # The last token counts as uncomputed, since its logits are needed to sample the next.
             self.num_computed_tokens = min(output.computed, self.num_tokens - 1)
-            self.num_known_tokens = max(self.num_known_tokens, self.num_computed_tokens)
+            self.num_once_computed_tokens = max(
+                self.num_once_computed_tokens, self.num_computed_tokens
+            )
             self.allocation.commit(output.computed)
             self.mispredicted = self.num_computed_tokens != scheduled_end
         if self.steps_in_flight == 0:

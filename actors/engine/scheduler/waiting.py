@@ -63,8 +63,8 @@ class WaitingQueue:
         if not entry.sequences:
             self._unlink(self._entries.pop(sequence.group))
 
-    def first(self, running: Counter[str], above: int, now: float) -> Sequence | None:
-        """The next sequence to admit, of those that are not parked and whose priority is `above`.
+    def first(self, running: Counter[str], blocked_priority: int, now: float) -> Sequence | None:
+        """The next sequence to admit, of those that are not parked and outrank `blocked_priority`.
 
         API keys take turns by how many sequences each has `running`, so one can't fill the batch.
         """
@@ -74,7 +74,7 @@ class WaitingQueue:
             arrived = s.job.arrived - WARM_HEAD_START_SECONDS * s.group.is_warm
             return s.effective_priority(now), running[s.job.caller.owner], arrived, s.id
 
-        eligible = (head for head in heads if head.job.caller.priority < above)
+        eligible = (head for head in heads if head.job.caller.priority < blocked_priority)
         return min(eligible, key=sort_key, default=None)
 
     def park(self, group: SequenceGroup, blocker: object, until: int = 0) -> None:

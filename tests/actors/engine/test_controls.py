@@ -121,6 +121,18 @@ async def test_a_reader_that_has_stopped_costs_others_no_draft_tokens(text, cloc
     assert events[-1].speculation.accepted == 6 + 6 + 4
 
 
+async def test_a_queue_behind_max_running_costs_no_draft_tokens(text, clock):
+    worker = ScriptedWorker(text, Endless("abcdefghij"), lookahead=6, step_seconds=0.01)
+
+    async def has_drafts(prompt):
+        events = await run(pipeline, completion(prompt, max_tokens=20))
+        assert events[-1].speculation.accepted == 6 + 6 + 4
+
+    async with scripted_pipeline(worker, max_running=1) as pipeline, trio.open_nursery() as nursery:
+        for prompt in ("One", "Two", "Three"):
+            nursery.start_soon(has_drafts, prompt)
+
+
 async def test_restarts_that_were_asked_for_are_nobodys_fault(text, clock):
     worker = ScriptedWorker(text, "Fine.", step_seconds=1)
     async with scripted_pipeline(worker) as pipeline:

@@ -50,3 +50,24 @@ async def test_a_restored_conversation_has_the_bits_of_a_cold_one(tmp_path, mode
     assert await start_and_complete(SECOND) == (cold, 300)
     state.write_bytes(state.read_bytes()[:1000])  # as a kill in the middle of its write leaves it
     assert await start_and_complete(SECOND) == (cold, 0)
+
+
+@pytest.mark.parametrize("model_type", ["gemma4_text", "inkling2_loop", "qwen4_moe", "glm_moe_dsa"])
+async def test_windows_and_index_keys_are_restored_too(tmp_path, model_type):
+    write_text_side(folder := tmp_path / "model")
+    write_tiny_model(folder, model_type)
+
+    async def start_and_complete(prompt, **config):
+        worker = InProcessWorker(folder, config | {"quantize": "int8"})
+        async with scripted_server(worker) as server:
+            reply = await complete(server, prompt)
+        if config:
+            worker.close_disk()
+        return reply
+
+    disk = {"kv_disk": 1 << 30, "kv_disk_dir": str(tmp_path / "kv")}
+    cold, _ = await start_and_complete(SECOND)
+    await start_and_complete(FIRST, **disk)
+    restored, cached = await start_and_complete(SECOND, **disk)
+    assert restored == cold
+    assert cached >= 288  # the first prompt's whole blocks

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 import trio
 
+from tercet.actors.engine.scheduler.scheduler import Scheduler
 from tercet.model.errors import StartupError
 from tercet.model.protocol import Refused, RunnerOutput, SchedulerOutput
 from tercet.wire.errors import ContextOverflow, InternalError
@@ -54,6 +55,30 @@ async def test_a_request_that_kills_the_worker_fails_alone(text, clock, fatal_po
         assert text_of(await run(pipeline, completion(name))) == REPLY
 
     worker.before_step = die_of_it
+    async with scripted_pipeline(worker) as pipeline, trio.open_nursery() as nursery:
+        for name in "abc":
+            nursery.start_soon(innocent, name)
+        assert isinstance((await run(pipeline, completion("!" * 100)))[-1].error, InternalError)
+    assert worker.starts == 4
+
+
+async def test_a_crash_as_a_step_overlaps_the_last_is_blamed_on_its_request(
+    text, clock, monkeypatch
+):
+    worker = ScriptedWorker(text, REPLY, plans_in_flight=2, step_seconds=0.1)
+    schedule, killers = Scheduler.schedule, set()
+
+    def die_at_launch(*arguments):
+        if step := schedule(*arguments):
+            killers.update(a.sequence for a in step.new_sequences if a.prompt_length == 100)
+            if any(a.sequence in killers and a.start + a.count > 110 for a in step.chunks):
+                worker.kill()
+        return step
+
+    async def innocent(name):
+        assert text_of(await run(pipeline, completion(name))) == REPLY
+
+    monkeypatch.setattr(Scheduler, "schedule", die_at_launch)
     async with scripted_pipeline(worker) as pipeline, trio.open_nursery() as nursery:
         for name in "abc":
             nursery.start_soon(innocent, name)
