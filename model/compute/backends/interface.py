@@ -33,6 +33,7 @@ from tercet.model.specs.precision import (
 from tercet.model.specs.spec import Activation, DeltaNetSpec, Heads, RouterSpec
 
 QUANTIZED = (int4.DTYPE, torch.int8)  # the precisions that we quantize to while loading
+OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)  # from the CPU's kernels, and from a GPU
 _SLICE_ELEMENTS = 1 << 22
 
 Format = torch.dtype | str  # of a matrix in memory: a precision, or the name of an encoding

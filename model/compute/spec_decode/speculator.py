@@ -57,6 +57,10 @@ class Speculator:
 
         return end
 
+    def drop_proposers(self) -> None:
+        """For an executor that turns out to be unable to verify draft tokens."""
+        self._proposers, self.num_hidden_states = (), 0
+
     def release(self, sequence: DraftSequence) -> None:
         for proposer in self._proposers:
             proposer.release(sequence)

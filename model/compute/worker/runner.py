@@ -19,6 +19,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tercet.model.compute.backends.interface import OUT_OF_MEMORY
 from tercet.model.compute.kv_cache.disk import DiskTier
 from tercet.model.compute.kv_cache.loads import DiskLoads
 from tercet.model.compute.kv_cache.operations import KvMemory, LocalKvMemory, run_cache_operations
@@ -56,7 +57,7 @@ class LaunchedStep:
     began: float
     read: list[bytes]
     chunks: dict[int, ActiveChunk]  # It is emptied if the pass is abandoned or runs out of memory.
-    fresh: dict[int, ActiveChunk] = field(default_factory=dict)  # those in the forward pass
+    forwarded: dict[int, ActiveChunk] = field(default_factory=dict)  # those in the forward pass
     hidden: Tensor | None = None
     kept_hidden: dict[ActiveChunk, Tensor] = field(default_factory=dict)  # for proposers
     rows: list[tuple[int, int]] = field(default_factory=list)  # their sequences and positions
@@ -132,7 +133,7 @@ class ModelRunner:
         """The last step must be finished, because grammars and penalties need its tokens."""
         if (hidden := launched.hidden) is None:
             return
-        chunks, launched.hidden = launched.fresh, None
+        chunks, launched.hidden = launched.forwarded, None
         with self._computing(launched):
             if keeping := [chunk for chunk in chunks.values() if self._keeps_hidden(chunk)]:
                 on_host = split_by_chunk(chunks.values(), self._executor.to_host(hidden))
@@ -150,7 +151,7 @@ class ModelRunner:
 
     def finish(self, launched: LaunchedStep) -> RunnerOutput:
         """Wait for the step's tokens, and give them to its sequences."""
-        for chunk in launched.fresh.values():
+        for chunk in launched.forwarded.values():
             chunk.sequence.placeholder = None
         if launched.chunks:
             with self._computing(launched):
@@ -172,7 +173,7 @@ class ModelRunner:
         try:
             with torch.inference_mode():
                 yield
-        except torch.OutOfMemoryError as error:
+        except OUT_OF_MEMORY as error:
             self._fail_largest(launched.chunks, error)
             launched.chunks = {}
 
@@ -239,11 +240,11 @@ class ModelRunner:
                 return None
             sequence.lost |= sequence.loads.has_failed
             sequence.loads = None
-        if start == end or end > sequence.num_known_tokens or sequence.lost:
+        if start == end or end > sequence.expected_length or sequence.lost:
             return None
         try:
             reach = self._encoder_cache.reach(sequence.multimodal_inputs, start, end)
-        except torch.OutOfMemoryError as error:
+        except OUT_OF_MEMORY as error:
             self._fail(scheduled.sequence, error)
             return None
         scored = sequence.scored_positions(start, reach)
@@ -278,7 +279,7 @@ class ModelRunner:
             return "a block is outside the pool"
         if self._num_states and not 0 <= sequence.state < self._num_states:
             return "its state is outside the slots"
-        if scheduled.sample and (scheduled.count == 0 or end < sequence.num_known_tokens):
+        if scheduled.sample and (scheduled.count == 0 or end < sequence.expected_length):
             return "sampling needs the sequence's last token"
         return None
 
@@ -307,18 +308,20 @@ class ModelRunner:
 
     def _forward(self, launched: LaunchedStep, is_abandoned: Callable[[], bool]) -> None:
         # Recurrent state can't take a position twice, so logits that await a grammar were kept.
-        fresh = {id: c for id, c in launched.chunks.items() if c.sequence.pending_logits is None}
-        if not fresh:
+        forwarded = {
+            id: c for id, c in launched.chunks.items() if c.sequence.pending_logits is None
+        }
+        if not forwarded:
             return
-        if self._num_states and all(chunk.end - chunk.start == 1 for chunk in fresh.values()):
+        if self._num_states and all(chunk.end - chunk.start == 1 for chunk in forwarded.values()):
             # Stopping would corrupt states that are worth caching, and a decode step is short.
             is_abandoned = never
         num_kept = self._speculator.num_hidden_states
-        for chunk in filter(self._keeps_hidden, fresh.values()):
-            first = max(chunk.start, chunk.sequence.num_known_tokens - num_kept)
+        for chunk in filter(self._keeps_hidden, forwarded.values()):
+            first = max(chunk.start, chunk.sequence.expected_length - num_kept)
             chunk.for_proposers = range(first, chunk.end - chunk.sample)
-        batch = pack_batch(list(fresh.values()), with_states=self._num_states > 0)
-        launched.fresh, launched.hidden = fresh, self._executor.forward(batch, is_abandoned)
+        batch = pack_batch(list(forwarded.values()), with_states=self._num_states > 0)
+        launched.forwarded, launched.hidden = forwarded, self._executor.forward(batch, is_abandoned)
         if launched.hidden is None:
             launched.end_timing()
             launched.chunks = {}
@@ -328,7 +331,7 @@ class ModelRunner:
         return is_wanted and not (chunk.scored or chunk.sequence.pooler)
 
     def _consume_decisions(self, launched: LaunchedStep) -> None:
-        chunks = launched.fresh
+        chunks = launched.forwarded
         for (id, position), logits in zip(launched.rows, launched.decisions.rows, strict=True):
             self._consume_logits(id, chunks[id], position, logits, timeout=0.0)
         counts = [chunk.computed - chunk.start for chunk in chunks.values() if chunk.draft_tokens]
@@ -341,11 +344,13 @@ class ModelRunner:
                 drafting.hidden.append(first, hidden[: chunk.computed - first], num_kept)
 
     def _consume_pending_logits(self, launched: LaunchedStep) -> None:
-        pending = {id: chunk for id, chunk in launched.chunks.items() if id not in launched.fresh}
+        pending = {
+            id: chunk for id, chunk in launched.chunks.items() if id not in launched.forwarded
+        }
         for id, chunk in pending.items():
             logits, chunk.sequence.pending_logits = chunk.sequence.pending_logits, None
             assert logits is not None
-            timeout = 0.0 if launched.fresh else _IDLE_WAIT / len(pending)
+            timeout = 0.0 if launched.forwarded else _IDLE_WAIT / len(pending)
             self._consume_logits(id, chunk, chunk.end - 1, logits, timeout)
 
     def _rows_for_logits(

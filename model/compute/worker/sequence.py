@@ -99,7 +99,7 @@ class WorkerSequence:
         )
 
     @property
-    def num_known_tokens(self) -> int:
+    def expected_length(self) -> int:
         """Those that a batch can name."""
         return len(self.tokens) + (self.placeholder is not None)
 

@@ -96,11 +96,12 @@ def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
     fingerprint = hashlib.sha256(checkpoint.identity() + numerics)
     kv_format = hashlib.sha256(checkpoint.identity(any_copy=True) + numerics)
     disk = open_disk_tier(config, kv.block_bytes, fingerprint.hexdigest())
+    speculator = Speculator(proposers, config.stop_tokens)
     runner = ModelRunner(
         network,
         pool.num_blocks,
         matchers.start,
-        Speculator(proposers, config.stop_tokens),
+        speculator,
         disk,
         pool.num_states,
         executor,
@@ -111,6 +112,7 @@ def start(config: WorkerConfig) -> tuple[ModelRunner, WorkerInfo]:
         if config.draft_model:
             reasons = " ".join(note.text for note in executor.notes)
             raise StartupError(f"--draft-model can't be used with this model on a GPU. {reasons}")
+        speculator.drop_proposers()
         speculates, speculation_notes = False, []
     pool_notes = () if spec.text_encoder else pool.notes
     info = WorkerInfo(

@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from tercet.model.checkpoint.checkpoint import Checkpoint
 from tercet.model.checkpoint.companions import plan_checkpoint
 from tercet.model.checkpoint.lora.adapter import open_adapter
 from tercet.model.compute.backends.cuda import device as cuda
+from tercet.model.compute.backends.interface import OUT_OF_MEMORY
 from tercet.model.compute.backends.platforms import detect_hardware, uses_gpu
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.models.loading import load_network
@@ -41,7 +40,7 @@ def refusals() -> Iterator[None]:
     """Running out of memory while loading is one more `StartupError`."""
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError):
+    except OUT_OF_MEMORY:
         raise StartupError(
             "Memory ran out while loading: free some, or lower --kv-memory."
         ) from None

@@ -21,10 +21,6 @@ def mark(number: int) -> str:
     return f"{IMAGE_MARK}{number};"
 
 
-def without_marks(text: str) -> str:
-    return _MARK.sub("", text)
-
-
 def as_parts(text: str) -> list[Json]:
     """Content as a vision model's template takes it. Each image is followed by its mark."""
     parts: list[Json] = []

@@ -9,16 +9,19 @@ from tercet.model.compute.backends.cpu.backend import NativeBackend
 from tests.support.backends import NATIVE
 from tests.support.batches import make_batch
 from tests.support.deepseek_v4 import write_deepseek_v4
+from tests.support.deepseek_v41 import write_deepseek_v41
 from tests.support.exactness import random_tokens
 from tests.support.networks import logits_alone, network_of
 from tests.support.tiny_models import INDEXED_AND_WINDOWED, MIXTURES_AND_HYBRIDS, write_tiny_model
 
+OWN_WRITERS = {"deepseek_v4": write_deepseek_v4, "deepseek_v41": write_deepseek_v41}
 
-@pytest.mark.parametrize("family", [*MIXTURES_AND_HYBRIDS, *INDEXED_AND_WINDOWED, "deepseek_v4"])
+
+@pytest.mark.parametrize("family", [*MIXTURES_AND_HYBRIDS, *INDEXED_AND_WINDOWED, *OWN_WRITERS])
 @pytest.mark.parametrize("kernels", NATIVE[-1:])
 @torch.inference_mode()
 def test_logits_have_the_same_bits_in_any_chunks_and_batch(tmp_path, family, kernels):
-    write_deepseek_v4(tmp_path) if family == "deepseek_v4" else write_tiny_model(tmp_path, family)
+    OWN_WRITERS[family](tmp_path) if family in OWN_WRITERS else write_tiny_model(tmp_path, family)
     tokens, other = random_tokens(150, 0), random_tokens(60, 1)
     network = network_of(tmp_path, NativeBackend(kernels, torch.int8, 2))
     whole, groups = logits_alone(network, tokens), len(network.kv_groups)

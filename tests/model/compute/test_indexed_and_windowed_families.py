@@ -78,8 +78,8 @@ def test_logits_match_transformers(checkpoints, family):
 @pytest.mark.parametrize("family", INDEXED_AND_WINDOWED)
 async def test_logits_match_transformers_through_the_server(checkpoints, family, monkeypatch):
     # A random Gemma repeats itself, so with draft tokens it would end before it is preempted.
-    plain = partial(exactness.InProcessWorker, config={"speculate": False})
-    monkeypatch.setattr(exactness, "InProcessWorker", plain)
+    worker = partial(exactness.InProcessWorker, config={"speculate": "gemma" not in family})
+    monkeypatch.setattr(exactness, "InProcessWorker", worker)
     await assert_server_is_exact(*checkpoints(family))
 
 

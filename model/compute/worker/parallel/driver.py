@@ -12,9 +12,9 @@ import threading
 from collections.abc import Callable, Sequence
 
 import msgspec
-import torch
 from torch import Tensor
 
+from tercet.model.compute.backends.interface import OUT_OF_MEMORY
 from tercet.model.compute.distributed import Rank
 from tercet.model.compute.kv_cache.operations import LocalKvMemory
 from tercet.model.compute.network import ForwardBatch
@@ -135,7 +135,7 @@ class ParallelExecutor:
         self._broadcast(Forward.of(batch))
         try:
             return self._executor.forward(batch, abandoned_by_all)
-        except torch.OutOfMemoryError as error:
+        except OUT_OF_MEMORY as error:
             # The model runner would recover from this error, but the other ranks can't.
             raise RuntimeError("the first rank ran out of memory in a step") from error
 

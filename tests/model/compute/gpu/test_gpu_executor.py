@@ -238,10 +238,13 @@ def test_a_broken_grammar_fails_alone(driver):
 
 
 @pytest.mark.parametrize("method", ["forward", "logits"])
-def test_running_out_of_memory_fails_the_largest_and_preempts_the_rest(driver, network, method):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, MemoryError])  # as CPU kernels raise
+def test_running_out_of_memory_fails_the_largest_and_preempts_the_rest(
+    driver, network, method, error
+):
     def exhausted(*arguments):
         delattr(network, method)
-        raise torch.OutOfMemoryError("out of memory")
+        raise error("out of memory")
 
     driver.admit(*(admission(n, PROMPT[:length]) for n, length in enumerate([3, 30, 3])))
     setattr(network, method, exhausted)
