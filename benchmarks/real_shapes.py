@@ -40,7 +40,38 @@ _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DISTINCT_EXPERTS = 16
 _COMMON: dict[str, Any] = {"vocab_size": 49152, "max_position_embeddings": 262144}
 _COMMON |= {"bos_token_id": 1, "eos_token_id": 2}
+_QWEN35 = {
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "mrope_interleaved": True}
+    | {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
+}
 SHAPES: Mapping[str, Mapping[str, Any]] = {
+    # 4 layers of 40.
+    "qwen35-35b-a3b": {
+        **_QWEN35,
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 4,
+        "hidden_size": 2048,
+        "num_key_value_heads": 2,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
+    # 8 layers of 32.
+    "qwen35-4b": {
+        **_QWEN35,
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 8,
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "num_key_value_heads": 4,
+    },
     # 4 layers of 40. llama.cpp knows the mixtures only as qwen4_exp, which is the same network.
     "qwen4-35b-a3b": {
         "model_type": "qwen4_exp_text",
@@ -91,6 +122,8 @@ SHAPES: Mapping[str, Mapping[str, Any]] = {
     },
 }
 _ARCHITECTURES = {
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
     "qwen4_exp_text": "Qwen4ExpForCausalLM",
     "gemma4_text": "Gemma4ForCausalLM",
     "inkling2_loop_text": "Inkling2LoopForCausalLM",
@@ -141,10 +174,9 @@ def _ngram_hashing(spec: ModelSpec) -> dict[str, Tensor]:
 def write_checkpoint(folder: Path, shape: Mapping[str, Any]) -> None:
     """A tensor at a time, so that the model need not fit in memory."""
     sizes = {**_COMMON, **shape}
-    del sizes["num_experts"]
-    sizes["n_routed_experts" if "inkling" in shape["model_type"] else "num_experts"] = (
-        _DISTINCT_EXPERTS
-    )
+    if sizes.pop("num_experts", None):
+        name = "n_routed_experts" if "inkling" in shape["model_type"] else "num_experts"
+        sizes[name] = _DISTINCT_EXPERTS
     config = AutoConfig.for_model(**sizes).to_dict()
     config |= {key: value for key, value in shape.items() if key == "loop_config"}  # as published
     config["architectures"] = [_ARCHITECTURES[shape["model_type"]]]
@@ -188,7 +220,10 @@ def main() -> None:
         command = [folder, "--outtype", "f16", "--outfile", floats, *options]
         _convert(command, pre_tokenizer="smollm")
         subprocess.run(["llama-quantize", floats, quantized, "Q4_K_M"], check=True)
-        repeat_experts(quantized, arguments.output, SHAPES[arguments.shape]["num_experts"])
+        if count := SHAPES[arguments.shape].get("num_experts"):
+            repeat_experts(quantized, arguments.output, count)
+        else:
+            quantized.rename(arguments.output)
 
 
 if __name__ == "__main__":
