@@ -71,7 +71,7 @@ async def test_a_crash_as_a_step_overlaps_the_last_is_blamed_on_its_request(
     def die_at_launch(*arguments):
         if step := schedule(*arguments):
             killers.update(a.sequence for a in step.new_sequences if a.prompt_length == 100)
-            if any(a.sequence in killers and a.start + a.count > 110 for a in step.chunks):
+            if any(a.sequence in killers and a.count == 1 for a in step.chunks):
                 worker.kill()
         return step
 
