@@ -73,7 +73,7 @@ AGENTS = (
     ),
     Agent(
         "opencode",
-        112_000,
+        120_000,
         resume=("--continue",),
         read=lambda path: ("read", {"filePath": str(path)}),
         shell=lambda command: ("bash", {"command": command}),
@@ -83,7 +83,8 @@ AGENTS = (
         ),
         asks_for_summary="Do not mention the summary process",
         settings={"opencode.json": {"compaction": {"prune": True}}},
-        # It clears old results once there are 60,000 tokens of them.
+        # It clears results once there are 60,000 tokens of them before the last two turns, so the
+        # context must be long enough that it doesn't compact first.
         files_in_long_turn=30,
     ),
 )
