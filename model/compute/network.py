@@ -4,6 +4,8 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from tercet.model.protocol import Tile
@@ -100,3 +102,8 @@ class SupportsMultimodal(Protocol):
 
     def encode(self, tile: Tile) -> EncoderRun:
         """Yields wherever it may be paused or dropped, and returns [tile.tokens, hidden]."""
+
+
+def int32_tensor(values: Sequence[int]) -> Tensor:
+    """For the fields of a `ForwardBatch`. numpy converts a sequence faster than torch does."""
+    return torch.from_numpy(np.array(values, np.int32))

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tercet.model.compute.network import ForwardBatch, Network
+from tercet.model.compute.network import ForwardBatch, Network, int32_tensor
 from tercet.model.compute.spec_decode.proposer import MAX_DRAFT_TOKENS, DraftSequence
 from tercet.model.specs.drafts import DRAFT_SEQUENCES, draft_blocks, draft_context
 
@@ -76,7 +76,7 @@ class DraftRunner:
         self._context = draft_context(network.context_length)
         blocks = draft_blocks(self._context, network.block_size, len(network.kv_groups))
         network.allocate_kv(DRAFT_SEQUENCES * blocks, DRAFT_SEQUENCES if network.state_bytes else 0)
-        self._block_tables = _integers(range(DRAFT_SEQUENCES * blocks)).view(-1, blocks)
+        self._block_tables = int32_tensor(range(DRAFT_SEQUENCES * blocks)).view(-1, blocks)
         self._free = [_Cache(index) for index in range(DRAFT_SEQUENCES)]  # the oldest first
         self._held: dict[DraftSequence, _Cache] = {}
 
@@ -147,19 +147,19 @@ class DraftRunner:
         caches = [self._held[chunk.sequence] for chunk in chunks]
         ends = list(itertools.accumulate(len(chunk.tokens) for chunk in chunks))
         ready = [n for n, chunk in enumerate(chunks) if caches[n].end == len(chunk.sequence.tokens)]
-        tokens = _integers([token for chunk in chunks for token in chunk.tokens])
+        tokens = int32_tensor([token for chunk in chunks for token in chunk.tokens])
         tokens.masked_fill_(tokens >= self._network.vocab_size, 0)  # which only pad the model's
-        indices, has_state = _integers([c.index for c in caches]), self._network.state_bytes > 0
+        indices, has_state = int32_tensor([c.index for c in caches]), self._network.state_bytes > 0
         embedded: tuple[tuple[int, Tensor], ...] = ()
         if self._combine:
             previous = torch.cat([chunk.hidden for chunk in chunks if chunk.hidden is not None])
             embedded = ((0, self._combine(tokens, previous)),)
         batch = ForwardBatch(
             tokens,
-            positions=_integers([c.position + n for c in chunks for n in range(len(c.tokens))]),
-            query_starts=_integers([0, *ends]),
+            positions=int32_tensor([c.position + n for c in chunks for n in range(len(c.tokens))]),
+            query_starts=int32_tensor([0, *ends]),
             block_tables=self._block_tables[indices],
-            wanted=_integers([ends[n] - 1 for n in ready]),
+            wanted=int32_tensor([ends[n] - 1 for n in ready]),
             states=indices if has_state else None,
             embedded=embedded,
             deferred=tuple(range(len(chunks))) if are_drafts and has_state else (),
@@ -186,7 +186,3 @@ class DraftRunner:
         except ValueError:  # The logits are not finite, which is no fault of the sequence's.
             return None
         return DraftToken(token, float(torch.from_numpy(row).softmax(0)[token]))
-
-
-def _integers(values: Sequence[int]) -> Tensor:
-    return torch.from_numpy(np.array(values, np.int32))

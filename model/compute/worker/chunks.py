@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tercet.model.compute.network import ForwardBatch
+from tercet.model.compute.network import ForwardBatch, int32_tensor
 from tercet.model.compute.sampling.sampler import SampledRow
 from tercet.model.compute.worker.pooling import Pooler
 from tercet.model.compute.worker.sequence import WorkerSequence
@@ -100,12 +100,12 @@ def pack_batch(chunks: list[ActiveChunk], with_states: bool) -> ForwardBatch:
             second_texts.append(slice(offset + pooler.second_text_start, len(tokens)))
         block_tables[row, : len(chunk.sequence.block_table)] = chunk.sequence.block_table
     return ForwardBatch(
-        tokens=_tensor(tokens),
-        positions=_tensor(positions),
-        query_starts=_tensor(query_starts),
+        tokens=int32_tensor(tokens),
+        positions=int32_tensor(positions),
+        query_starts=int32_tensor(query_starts),
         block_tables=torch.from_numpy(block_tables),
-        wanted=_tensor(wanted),
-        states=_tensor(array("i", [c.sequence.state for c in chunks])) if with_states else None,
+        wanted=int32_tensor(wanted),
+        states=int32_tensor([c.sequence.state for c in chunks]) if with_states else None,
         deferred=tuple(n for n, c in enumerate(chunks) if c.draft_tokens) if with_states else (),
         embedded=tuple(embedded),
         token_types=_token_types(len(tokens), second_texts) if second_texts else None,
@@ -131,7 +131,3 @@ def _token_types(num_tokens: int, second_texts: list[slice]) -> Tensor:
     for rows in second_texts:
         types[rows] = 1
     return torch.from_numpy(types)
-
-
-def _tensor(values: "array[int]") -> Tensor:
-    return torch.from_numpy(np.array(values, np.int32))
