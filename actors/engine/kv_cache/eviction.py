@@ -34,7 +34,7 @@ Item = TypeVar("Item")  # a block or a snapshot
 _LENGTHS_PER_RETURN = 2
 _MOST_RETURNS = 4
 # A conversation is recognized even after its KV has gone, or it could never earn its place.
-_CONVERSATIONS_REMEMBERED = 16_384
+_CONVERSATIONS_REMEMBERED = 4096
 
 
 @dataclass(eq=False, slots=True)
