@@ -26,7 +26,7 @@ def _cpu_only_part(layer: LayerSpec) -> str | None:
             return "indexed attention"
         case IndexedLatentAttentionSpec():
             return "indexed attention"
-        case SparseAttentionSpec(normalizes_query_heads=False):
+        case SparseAttentionSpec(normalizes_query_heads=False):  # Only DeepSeek-V4.1 has this.
             return "entries that layers share"
         case RelativeAttentionSpec():
             return "relative position bias"

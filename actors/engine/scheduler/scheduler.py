@@ -187,7 +187,8 @@ class Scheduler:
     def _lookahead(self, chunk_sizes: list[int]) -> int:
         """How many draft tokens each decode of the next step may have."""
         worker = self._worker
-        # Draft tokens may use free blocks, but not those that a waiting sequence needs.
+        # Draft tokens may use free blocks, but not those that a waiting sequence needs. While
+        # the batch is full, no waiting sequence could be admitted whatever blocks were free.
         if not worker.lookahead or not (self._is_full or all(s.job.paused for s in self.waiting)):
             return 0
         if worker.max_steps_in_flight > 1 and not self._draft_pacing.allows_drafts(chunk_sizes):

@@ -100,7 +100,7 @@ class WorkerSequence:
 
     @property
     def expected_length(self) -> int:
-        """Those that a batch can name."""
+        """The sequence's tokens, and any one that a step in flight is still sampling."""
         return len(self.tokens) + (self.placeholder is not None)
 
     def scored_positions(self, start: int, end: int) -> range:
